@@ -4,11 +4,13 @@ The names here are the public interface. Importing the package also lets `from_p
 `pipeline` open its checkpoints.
 """
 
+from compress.checkpoint.caches import make_cache
 from compress.checkpoint.loading import load
 from compress.errors import CompressError
 from compress.eval.compare import compare
 from compress.eval.evaluate import evaluate
 from compress.formats import Format, Grid, TensorSpec, Weight, register_format
+from compress.kv import CachePolicy, CacheQuantizer, register_cache
 from compress.pipeline.assemble import VERSION
 from compress.pipeline.run import run
 from compress.solve import Options, Problem, register_method
@@ -17,6 +19,8 @@ from compress.solve.sweep import sweep
 
 __version__ = VERSION
 __all__ = [
+    "CachePolicy",
+    "CacheQuantizer",
     "CompressError",
     "Format",
     "Grid",
@@ -27,7 +31,9 @@ __all__ = [
     "compare",
     "evaluate",
     "load",
+    "make_cache",
     "nearest",
+    "register_cache",
     "register_format",
     "register_method",
     "run",

@@ -42,7 +42,7 @@ class Inspection(Tabular):
 
     def tables(self) -> list[Table]:
         manifest, source = self.manifest, self.manifest.source
-        checked = "every tensor, and every shard's SHA-256"
+        checked = "every tensor, and every shard's checksum"
         if not manifest.shards:
             checked = "every tensor; it was saved again without hashes"
         path = "the native decoder step"
@@ -57,7 +57,8 @@ class Inspection(Tabular):
             ("Verified", checked if self.verified else "no: pass --verify"),
             ("Recipe", yaml.safe_dump(manifest.recipe, sort_keys=False).strip()),
         ]
-        return [layer_table(manifest.formats, manifest.tied), Table(None, facts)]
+        tables = [layer_table(manifest.formats, manifest.tied), Table(None, facts)]
+        return [table for table in tables if table.rows]
 
 
 def inspect(

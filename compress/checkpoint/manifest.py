@@ -43,8 +43,9 @@ class Manifest(_Record):
     unused_tensors: list[str] = []  # Of the source, which its model class ignores.
     source: Origin | None = None
     recipe: dict[str, Any]
-    # These two describe the folder, so a model that is loaded and saved again drops them.
-    shards: dict[str, str] = {}  # With their SHA-256.
+    # These three describe the folder, so a model that is loaded and saved again drops them.
+    shards: dict[str, str] = {}  # With their checksums.
+    kv_calibration: str | None = None  # The checksum of that file, if there is one.
     files: list[str] = []
 
     @field_validator("shards", "files")

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from compress.checkpoint.caches import stored_default
 from compress.checkpoint.manifest import QUANT_METHOD, Manifest
 from compress.checkpoint.modules import is_another_class, place_packed_modules, stored_name
 from compress.checkpoint.verify import check_hashes, check_tensors
@@ -52,6 +53,7 @@ class CompressQuantizer(HfQuantizer):
         self._packed = place_packed_modules(model, manifest)
         self._check_tensors(model)
         check_hashes(paths, manifest)
+        self._new_cache = stored_default(model, manifest, paths[0].parent)
 
         for module in model.modules():
             if isinstance(module, PackedModule | SplitExperts):
@@ -91,7 +93,8 @@ class CompressQuantizer(HfQuantizer):
         _untie_placeholders_for_offloading(model)
         del self._shards, self._packed
         self.quantization_config.shards, self.quantization_config.files = {}, []
-        accelerate_generate(model)
+        self.quantization_config.kv_calibration = None
+        accelerate_generate(model, self._new_cache)
 
 
 def _untie_placeholders_for_offloading(model: PreTrainedModel) -> None:

@@ -49,7 +49,7 @@ def _card(manifest: Manifest, report: Report, recipe: str, source: Path | None) 
     if manifest.source:
         metadata |= {"base_model": manifest.source.name, "base_model_relation": "quantized"}
         title = f"`{manifest.source.name}`, compressed"
-    errors = [layer.error for layer in report.layers]
+    errors = [layer.error for layer in report.layers] or [0.0]
     # Longer than any run of backticks in the recipe, so that a pattern cannot end the block.
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", recipe)))
     return f"""---

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from compress.cli.common import Baseline, Device, Json, Model, TrustRemoteCode, show
+from compress.cli.common import Baseline, Device, Json, Kv, Model, TrustRemoteCode, show
 from compress.errors import CompressError
 from compress.eval.speed import bench
 from compress.eval.timing import Workload
@@ -24,6 +24,7 @@ def command(
     repeats: Annotated[
         int, Option(min=1, metavar="N", help="Fresh processes for each figure.")
     ] = Workload.repeats,
+    kv: Kv = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -33,7 +34,7 @@ def command(
     prompts = _numbers("--prompt-tokens", prompt_tokens) or [Workload.prompt_tokens]
     chosen = str(choose_device(device))
     workloads = [
-        Workload(prompt, new_tokens, batch, threads or 0, repeats, chosen, trust_remote_code)
+        Workload(prompt, new_tokens, batch, threads or 0, repeats, chosen, trust_remote_code, kv)
         for batch, prompt in product(batches, prompts)
     ]
     show(bench(model, baseline, workloads), as_json)

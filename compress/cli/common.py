@@ -18,6 +18,10 @@ Baseline = Annotated[
     str | None,
     typer.Option(metavar="MODEL", help="The original. Default: the checkpoint's source."),
 ]
+Kv = Annotated[
+    str | None,
+    typer.Option(metavar="SPEC", help="A packed KV cache, such as int4. See `compress list`."),
+]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
 ]

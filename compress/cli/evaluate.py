@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from compress.cli.common import Baseline, Device, Json, TrustRemoteCode, show
+from compress.cli.common import Baseline, Device, Json, Kv, TrustRemoteCode, show
 from compress.display import log
 from compress.errors import CompressError
 from compress.eval.evaluate import evaluate
@@ -46,6 +46,7 @@ def command(
         float | None,
         Option(metavar="X", help="The same for a task score's drop; 0.01 is one point."),
     ] = None,
+    kv: Kv = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -58,6 +59,7 @@ def command(
         protocol=protocol,
         windows=windows,
         seq_len=seq_len,
+        kv=kv,
         tasks=tasks or None,
         limit=limit,
         num_fewshot=num_fewshot,

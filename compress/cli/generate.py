@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from compress.cli.common import Device, Json, Model, TrustRemoteCode
+from compress.cli.common import Device, Json, Kv, Model, TrustRemoteCode
 from compress.display import log, printable
 from compress.errors import CompressError
 from compress.serve.sampling import Sampling
@@ -25,6 +25,7 @@ def command(
         float | None, Option(min=0, metavar="X", help="0 is greedy. Default: the model's own.")
     ] = None,
     draft: Draft = None,
+    kv: Kv = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -32,7 +33,7 @@ def command(
     """Answer a prompt, through the model's chat template if it has one. Without a prompt, chat."""
     if prompt is not None and not prompt.strip():
         raise CompressError("the prompt is empty: give some text")
-    speaker = Speaker.open(model, draft, device, trust_remote_code)
+    speaker = Speaker.open(model, draft, device, trust_remote_code, kv)
     sampling = Sampling(max_new_tokens, temperature)
     if prompt is None:
         _chat(speaker, sampling, as_json)

@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from compress.cli.common import Device, Json, Model, TrustRemoteCode, show
+from compress.cli.common import Device, Json, Kv, Model, TrustRemoteCode, show
 from compress.pipeline.run import run
 
 
@@ -21,6 +21,7 @@ def command(
     rotate: Annotated[
         bool, Option("--rotate", help="Scale and rotate the inputs: more accurate at low widths.")
     ] = False,
+    kv: Kv = None,
     embedding_bits: Annotated[
         int | None, Option(metavar="{4,6,8,16}", help="For the embedding and head. Default: 8.")
     ] = None,
@@ -57,6 +58,7 @@ def command(
         method=method,
         group_size=group_size,
         rotate=rotate,
+        kv=kv,
         embedding_bits=embedding_bits,
         effort=effort,
         calib=calib,

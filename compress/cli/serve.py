@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from compress.cli.common import Device, Json, Model, TrustRemoteCode
+from compress.cli.common import Device, Json, Kv, Model, TrustRemoteCode
 from compress.cli.generate import Draft
 from compress.errors import CompressError
 from compress.serve.speaker import Speaker
@@ -18,6 +18,7 @@ def command(
         str, Option(metavar="ADDRESS", help="There is no password: open it to others with care.")
     ] = "127.0.0.1",
     draft: Draft = None,
+    kv: Kv = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -40,7 +41,7 @@ def command(
         ) from error
     with listener:
         name = Path(model).resolve().name if Path(model).is_dir() else model
-        app = make_app(Speaker.open(model, draft, device, trust_remote_code), name)
+        app = make_app(Speaker.open(model, draft, device, trust_remote_code, kv), name)
         url = f"http://{shown}:{listener.getsockname()[1]}/v1"
         print(json.dumps({"url": url, "model": name}) if as_json else url, flush=True)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)

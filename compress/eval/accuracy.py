@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from compress.display import progress
 from compress.errors import CompressError
+from compress.eval.decoding import Decoding
 from compress.eval.original import HEAD_TOKENS, Original, batches
 
 ROWS = 8  # Of logits at a time, so that the temporaries stay in the CPU's cache.
@@ -17,13 +18,18 @@ Figures = dict[str, float | None]
 
 
 def measure_accuracy(
-    original: Original, model: PreTrainedModel | None, windows: torch.Tensor, label: str
+    original: Original,
+    model: PreTrainedModel | Decoding | None,
+    windows: torch.Tensor,
+    label: str,
+    last: int | None = None,
 ) -> Figures:
-    """With no model, the original's own figures."""
-    figures = np.empty((3, len(windows), windows.shape[1] - 1), np.float32)
+    """Of each window's `last` predictions, or all. With no model, the original's own figures."""
+    last = last or windows.shape[1] - 1
+    figures = np.empty((3, len(windows), last), np.float32)
     with progress(f"Scoring {label}", len(windows)) as advance:
         for index, (window, logits) in enumerate(_passes(model, windows)):
-            figures[:, index] = _by_token(original, window, logits).cpu().numpy()
+            figures[:, index] = _by_token(original, window, logits, last).cpu().numpy()
             if not np.isfinite(figures[:, index]).all():
                 raise CompressError(f"the logits of {label} hold NaN or infinity: don't use it")
             advance(1)
@@ -31,22 +37,27 @@ def measure_accuracy(
 
 
 def _passes(
-    model: PreTrainedModel | None, windows: torch.Tensor
+    model: PreTrainedModel | Decoding | None, windows: torch.Tensor
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+    """Each window, with logits up to the prediction of its last token."""
     if model is None:
         yield from ((window, None) for window in windows)
-        return
-    for batch in batches(model, windows):
-        yield from zip(batch, model(batch.to(model.device), use_cache=False).logits, strict=True)
+    elif isinstance(model, Decoding):
+        yield from zip(windows, model.logits(windows), strict=True)
+    else:
+        for batch in batches(model, windows):
+            logits = model(batch.to(model.device), use_cache=False).logits
+            yield from zip(batch, logits[:, :-1], strict=True)
 
 
 def _by_token(
-    original: Original, window: torch.Tensor, logits: torch.Tensor | None
+    original: Original, window: torch.Tensor, logits: torch.Tensor | None, last: int
 ) -> torch.Tensor:
     """[(KL, loss, agreement), token]"""
-    figures = torch.zeros(3, len(window) - 1, device=original.device)
-    targets = window[1:, None].to(original.device)
-    for index, expected in enumerate(original.logits(window)):
+    figures = torch.zeros(3, last, device=original.device)
+    targets = window[-last:, None].to(original.device)
+    logits = None if logits is None else logits[-last:]
+    for index, expected in enumerate(original.logits(window, last)):
         first = index * HEAD_TOKENS
         for rows in expected.split(ROWS if expected.is_cpu else HEAD_TOKENS):
             span = slice(first, first := first + len(rows))

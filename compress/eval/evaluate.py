@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from compress.checkpoint.caches import check_spec
 from compress.display import log
 from compress.errors import CompressError, unknown
 from compress.eval.baseline import check_same_words, find_baseline
 from compress.eval.cache import open_cache
 from compress.eval.card import has_card, write_card
+from compress.eval.decoding import decoded_count
 from compress.eval.dense import FastProducts
 from compress.eval.gates import Gates
 from compress.eval.original import Original, fingerprint
@@ -44,6 +46,7 @@ def evaluate(
     protocol: str = "quick",
     windows: int | None = None,
     seq_len: int | None = None,
+    kv: str | None = None,
     tasks: Name | Sequence[Name] | None = None,
     limit: int | None = None,
     num_fewshot: int | None = None,
@@ -66,10 +69,11 @@ def evaluate(
     page = None if html is None else Path(html).expanduser()
     _check_options(names, protocol, windows, seq_len, limit, num_fewshot, page)
     gates.check(tasks is not None)
+    check_spec(kv)
 
     scores = [Score(name=str(name)[:1000]) for name in names]
     entries = _open(names, scores, trust_remote_code)
-    origin, warnings = _choose_origin(entries, baseline, gates)
+    origin, warnings = _choose_origin(entries, baseline, gates, kv)
     tokenizer = origin.tokenizer()
     if tokenizer is None:
         raise CompressError(f"{origin.name} has no tokenizer: copy its files into the folder")
@@ -86,6 +90,10 @@ def evaluate(
                 f"{score.name} was calibrated on this text, so it scores too well on it: "
                 "give another --text."
             )
+    decoded = None
+    if any(subject.cache_spec(kv) for subject, _ in entries):
+        decoded = decoded_count(length)
+        warnings += ["Tasks that score a forward pass never read the cache."] * bool(loaded)
     for warning in warnings:
         log.warning("Warning: %s", warning)
 
@@ -94,11 +102,11 @@ def evaluate(
         original = Original(origin, cache, chosen)
         with FastProducts():
             scored = scored or text_written_by(original, tokenizer, count or 1, length)
-        scorer = Scorer(original, tokenizer, scored.windows, loaded)
+        scorer = Scorer(original, tokenizer, scored.windows, loaded, decoded)
         floor = scorer.noise_floor()
         for subject, score in entries:
             with keeping_failure(score):
-                scorer.fill(score, subject)
+                scorer.fill(score, subject, subject.cache_spec(kv))
     extras = {"lm-eval"} if loaded else set()
     extras |= {subject.kind for subject, _ in [*entries, (origin, None)] if subject.is_expanded}
     report = Evaluation(
@@ -113,6 +121,7 @@ def evaluate(
             stride=length,
             tokens_sha256=scorer.digest,
             noise_floor_windows=len(scorer.floor_windows),
+            decoded_tokens=decoded,
             limit=limit,
             num_fewshot=num_fewshot,
         ),
@@ -124,7 +133,7 @@ def evaluate(
     gc.collect()  # A loaded model refers to itself.
     entries = [(subject, score) for subject, score in entries if not score.error]
     if speed or (speed is None and page):
-        _time(report, origin, entries, chosen)
+        _time(report, origin, entries, chosen, kv)
     report.failed_gates = [failure for score in scores for failure in gates.failures(score)]
     if page:
         write_page(report, page)
@@ -172,7 +181,7 @@ def _open(names: Sequence[Name], scores: list[Score], trust_remote_code: bool) -
 
 
 def _choose_origin(
-    entries: list[Entry], baseline: Name | None, gates: Gates
+    entries: list[Entry], baseline: Name | None, gates: Gates, kv: str | None
 ) -> tuple[Subject, list[str]]:
     first = entries[0][0]
     if baseline is not None:
@@ -181,6 +190,8 @@ def _choose_origin(
     for origin in origins.values():
         others = [name for name, other in origins.items() if not other.path.samefile(origin.path)]
         return origin, [f"{name} was made from another original than this one." for name in others]
+    if first.kind == PLAIN and first.cache_spec(kv):
+        return first, []
     # Against itself, a lone model would pass any gate.
     if first.kind == PLAIN and (len(entries) > 1 or not gates):
         return first, [f"No original is known, so {first.name} stands for it: see --baseline."]
@@ -213,9 +224,11 @@ def _comparable(
     return [(subject, score) for subject, score in entries if not score.error]
 
 
-def _time(report: Evaluation, origin: Subject, entries: list[Entry], device: torch.device) -> None:
+def _time(
+    report: Evaluation, origin: Subject, entries: list[Entry], device: torch.device, kv: str | None
+) -> None:
     """A model that cannot be timed keeps its accuracy, and its place at the gates."""
-    work = Workload(device=str(device), trust_remote_code=origin.trust_remote_code)
+    work = Workload(device=str(device), trust_remote_code=origin.trust_remote_code, kv=kv)
     longest = context_length(origin.config())
     if longest and longest < work.prompt_tokens + work.new_tokens:
         work = replace(work, prompt_tokens=longest // 2, new_tokens=max(2, longest // 8))
@@ -226,7 +239,7 @@ def _time(report: Evaluation, origin: Subject, entries: list[Entry], device: tor
             report.warnings.append(f"{score.name} was not timed: {reason}.")
         else:
             timed.append((subject, score))
-    time_in_turns(timed, [work])
+    time_in_turns(timed, [work], report.baseline)
     for _, score in timed:
         if score.error:
             report.warnings.append(f"{score.name} {score.error}")

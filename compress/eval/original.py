@@ -75,14 +75,15 @@ class Original:
                     model(batch.to(self.device), use_cache=False)
                 advance(len(batch))
 
-    def logits(self, window: torch.Tensor) -> Iterator[torch.Tensor]:
-        """For all but the last token, a few tokens at a time.
+    def logits(self, window: torch.Tensor, last: int) -> Iterator[torch.Tensor]:
+        """The `last` predictions of the window's tokens, a few at a time.
 
         The model itself makes them of the cached states, since some families scale or cap them.
         """
         states, model = self.cache.states(window), self._head
         assert states is not None
-        for ids, rows in zip(*(t[:-1].split(HEAD_TOKENS) for t in (window, states)), strict=True):
+        pieces = (t[-last - 1 : -1].split(HEAD_TOKENS) for t in (window, states))
+        for ids, rows in zip(*pieces, strict=True):
             decoded = _Decoded([rows[None].to(self.device)])
             with patched({model.get_decoder(): lambda *_, _given=decoded, **__: _given}):
                 logits = model(ids[None].to(self.device), use_cache=False).logits[0]

@@ -49,6 +49,7 @@ class Speed(BaseModel):
     new_tokens: int
     threads: int
     repeats: int
+    kv: str | None = None
     prefill: float
     decode: float
     first_token_seconds: float
@@ -62,6 +63,24 @@ class Speed(BaseModel):
     bandwidth_share: float | None = None  # That decode reached.
     arithmetic_share: float | None = None  # That prefill reached.
     spread: dict[str, tuple[float, float]]  # Each figure's least and greatest.
+
+
+class Retrieval(BaseModel):
+    """Shares of right answers. The second question follows the first, on the same cache."""
+
+    length: int
+    depth: float  # Where the first answer lies: 0 is the start of the text.
+    trials: int
+    first: float
+    second: float
+    ordinary_first: float  # Of the same model, with its ordinary cache.
+    ordinary_second: float
+
+
+class CacheScore(BaseModel):
+    spec: str
+    bits_per_value: float  # At the end of a window, over what an ordinary cache would hold.
+    retrieval: list[Retrieval]
 
 
 class Score(BaseModel):
@@ -81,6 +100,7 @@ class Score(BaseModel):
     perplexity_stderr: float | None = None
     top1_agreement: float | None = None
     top1_agreement_stderr: float | None = None
+    kv: CacheScore | None = None
     tasks: list[TaskScore] = []
     generations: Generations | None = None
     speed: list[Speed] = []
@@ -95,6 +115,7 @@ class Protocol(BaseModel):
     stride: int
     tokens_sha256: str
     noise_floor_windows: int
+    decoded_tokens: int | None = None  # With a packed cache, only the last of a window are scored.
     dtype: str = "float32"
     limit: int | None = None  # Questions of each task.
     num_fewshot: int | None = None

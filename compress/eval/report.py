@@ -57,6 +57,7 @@ class Evaluation(Tabular, BaseModel):
             setting.append(("Speed", "not measured: see --speed, or compress bench"))
         found = [
             tables.accuracy_table([original, *floor, *models], self.protocol, notes),
+            tables.retrieval_table(models),
             tables.task_table(scores),
             *tables.speed_tables(scores),
             tables.generation_table(models),

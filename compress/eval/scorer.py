@@ -4,14 +4,17 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from compress.checkpoint.caches import ORDINARY, generate_with, make_cache
 from compress.display import log
 from compress.errors import CompressError, first_line
 from compress.eval.accuracy import measure_accuracy
 from compress.eval.cache import Cache, digest
+from compress.eval.decoding import Decoding
 from compress.eval.dense import FastProducts, is_streamed, load_to_fit
 from compress.eval.generations import choose_prompts, compare_generations, continue_greedily
 from compress.eval.original import Original
@@ -43,7 +46,10 @@ class Scorer:
         tokenizer: PreTrainedTokenizerBase,
         windows: torch.Tensor,
         tasks: Tasks | None,
+        last: int | None = None,
     ) -> None:
+        """`last` is how many predictions of a window are scored, if not all."""
+        self._last = last
         self._original, self._tokenizer = original, tokenizer
         self._windows, self._tasks = windows, tasks
         self._prompts = prompts = choose_prompts(windows)
@@ -67,8 +73,8 @@ class Scorer:
                 ("greedy", prompts.tolist()), lambda: continue_greedily(original.model, prompts)
             )
             original.release()
-            own = partial(measure_accuracy, original, None, windows, origin.name)
-            self._own = remember(("original", windows.shape, self.digest), own)
+            own = partial(measure_accuracy, original, None, windows, origin.name, last)
+            self._own = remember(("original", windows.shape, self.digest, last), own)
         self.baseline = Score(
             name=origin.name,
             kind=origin.kind,
@@ -83,32 +89,49 @@ class Scorer:
         def measure() -> object:
             model = load_to_fit(original.subject, torch.bfloat16, original.device)
             with FastProducts():
-                return measure_accuracy(original, model, windows, "the original in BF16")
+                return measure_accuracy(
+                    original, model, windows, "the original in BF16", self._last
+                )
 
         score = Score(name="noise floor")
         with keeping_failure(score):
-            vars(score).update(original.cache.remember(("floor", windows.tolist()), measure))
+            key = "floor", windows.tolist(), self._last
+            vars(score).update(original.cache.remember(key, measure))
         if len(windows) < len(self._windows):  # It would not compare with the others.
             score.perplexity = score.perplexity_stderr = None
         return score
 
-    def fill(self, score: Score, subject: Subject) -> None:
+    def fill(self, score: Score, subject: Subject, kv: str | None = None) -> None:
         original = self._original
-        if subject.path.samefile(original.subject.path):
+        if kv is None and subject.path.samefile(original.subject.path):
             vars(score).update(self._own)
             answers = self._answers
         else:
             gc.collect()
             with FastProducts():
-                model = load_to_fit(subject, torch.float32, original.device)
-                vars(score).update(measure_accuracy(original, model, self._windows, score.name))
-                found = continue_greedily(model, self._prompts)
-            del model  # It is collected before the next is loaded.
+                found = self._run_model(score, subject, kv)
             score.generations = compare_generations(
                 self._prompts, self._continuations, found, self._tokenizer
             )
             answers = self._run_tasks(subject)
         score.tasks = [paired(each, self._answers.get(key)) for key, each in answers.items()]
+
+    def _run_model(self, score: Score, subject: Subject, kv: str | None) -> Any:
+        """Fills in the accuracy, and gives the greedy continuations."""
+        original, windows = self._original, self._windows
+        model = load_to_fit(subject, torch.float32, original.device)
+        decoding = None
+        if kv is not None:
+            new_cache = make_cache(model, kv, tokenizer=self._tokenizer).design.new_cache
+            decoding = Decoding(model, new_cache)
+        scored = decoding or model
+        vars(score).update(measure_accuracy(original, scored, windows, score.name, self._last))
+        if decoding is not None:
+            log.info("Testing retrieval.")
+            score.kv = decoding.score(windows, self._tokenizer)
+        if kv is not None or subject.stored_kv is not None:
+            generate_with(model, kv or ORDINARY)
+        return continue_greedily(model, self._prompts)
 
     def _run_tasks(
         self, subject: Subject, cache: Cache | None = None

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
+from compress.checkpoint.caches import ORDINARY, check_spec
 from compress.display import Table, Tabular, progress, size
 from compress.errors import CompressError
 from compress.eval import tables
@@ -47,6 +48,7 @@ class Benchmark(Tabular, BaseModel):
 
 def bench(model: Name, baseline: Name | None, workloads: Sequence[Workload]) -> Benchmark:
     first = workloads[0]
+    check_spec(first.kv)
     subjects = [subject := open_subject(model, first.trust_remote_code)]
     longest = context_length(subject.config())
     if longest and any(work.prompt_tokens + work.new_tokens > longest for work in workloads):
@@ -54,13 +56,19 @@ def bench(model: Name, baseline: Name | None, workloads: Sequence[Workload]) -> 
             f"the model's context is {longest} tokens: lower --prompt-tokens or --new-tokens"
         )
     warnings = []
-    if origin := find_baseline(subject, baseline):
+    origin: Subject | None = subject
+    if first.kv is not None and baseline is None:
+        subjects.append(subject)
+        warnings.append("The original here is the same model, with its ordinary cache.")
+    elif origin := find_baseline(subject, baseline):
         subjects.append(origin)
     else:
         warnings.append("The original is not known: name it with --baseline.")
     warnings += [EXPANDED.format(each.name) for each in subjects if each.is_expanded]
     scores = [Score(name=s.name, kind=s.kind, weight_bytes=s.weight_bytes) for s in subjects]
-    time_in_turns(list(zip(subjects, scores, strict=True)), workloads)
+    time_in_turns(
+        list(zip(subjects, scores, strict=True)), workloads, scores[-1] if origin else None
+    )
     if not scores[0].speed:
         raise CompressError(f"{subject.name} {scores[0].error}")
     return Benchmark(
@@ -72,8 +80,14 @@ def bench(model: Name, baseline: Name | None, workloads: Sequence[Workload]) -> 
     )
 
 
-def time_in_turns(models: Sequence[tuple[Subject, Score]], workloads: Sequence[Workload]) -> None:
+def time_in_turns(
+    models: Sequence[tuple[Subject, Score]], workloads: Sequence[Workload], original: Score | None
+) -> None:
     """Adds the speeds to the scores. Taking turns spreads the machine's moods over all of them."""
+
+    def own(work: Workload, score: Score) -> Workload:
+        return replace(work, kv=ORDINARY) if work.kv and score is original else work
+
     with progress("Timing", len(models) * sum(work.repeats for work in workloads)) as advance:
         for work in workloads:
             work = replace(work, threads=work.threads or torch.get_num_threads())
@@ -81,13 +95,13 @@ def time_in_turns(models: Sequence[tuple[Subject, Score]], workloads: Sequence[W
             for _, (index, (subject, score)) in product(range(work.repeats), enumerate(models)):
                 try:
                     if index not in failed:
-                        runs[index].append(_measure_apart(subject, work))
+                        runs[index].append(_measure_apart(subject, own(work, score)))
                 except CompressError as error:
                     score.error = score.error or str(error)
                     failed.add(index)
                 advance(1)
             for index in runs.keys() - failed:
-                models[index][1].speed.append(_summary(runs[index], work))
+                models[index][1].speed.append(_summary(runs[index], own(work, models[index][1])))
 
 
 def _measure_apart(subject: Subject, workload: Workload) -> dict[str, float | None]:

@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import errors, hf_hub_download
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from compress.checkpoint.caches import is_ordinary
 from compress.checkpoint.loading import load_any
 from compress.checkpoint.manifest import QUANT_METHOD, Manifest, find_manifest
 from compress.checkpoint.report import REPORT, Report
@@ -43,6 +44,14 @@ class Subject:
     @property
     def manifest(self) -> Manifest | None:
         return find_manifest(self.path) if self.kind == QUANT_METHOD else None
+
+    @property
+    def stored_kv(self) -> str | None:
+        return self.manifest.recipe.get("kv") if self.manifest else None
+
+    def cache_spec(self, asked: str | None) -> str | None:
+        """The packed cache that it is to run with, if any."""
+        return None if is_ordinary(asked) else asked or self.stored_kv
 
     @property
     def is_expanded(self) -> bool:

@@ -33,7 +33,32 @@ def accuracy_table(scores: Sequence[Score], protocol: Protocol, notes: Sequence[
         f"Scored on {protocol.windows} windows of {protocol.window} tokens: {protocol.text}. "
         "KL is in nats a token, and ± is one standard error."
     )
-    return Table(header, rows, [scored, *notes], "Accuracy")
+    if protocol.decoded_tokens:
+        scored += f" Only each window's last {protocol.decoded_tokens} count, decoded one by one."
+    caches = [
+        f"{score.name}'s KV cache is {score.kv.spec}: {score.kv.bits_per_value:.2f} bits a value."
+        for score in scores
+        if score.kv
+    ]
+    return Table(header, rows, [scored, *caches, *notes], "Accuracy")
+
+
+def retrieval_table(scores: Sequence[Score]) -> Table:
+    rows = [
+        (
+            *(score.name, str(cell.length), f"{cell.depth:.0%}"),
+            f"{cell.first:.0%} ({cell.ordinary_first:.0%})",
+            f"{cell.second:.0%} ({cell.ordinary_second:.0%})",
+        )
+        for score in scores
+        for cell in (score.kv.retrieval if score.kv else ())
+    ]
+    note = (
+        "Two numbers are hidden in the text, and asked for in turn on one cache. "
+        "In brackets is the same model with its ordinary cache."
+    )
+    header = ("Model", "Length", "Depth", "First question", "Second question")
+    return Table(header, rows, [note], "Retrieval")
 
 
 def task_table(scores: Sequence[Score]) -> Table:

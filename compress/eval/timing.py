@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.generation import BaseStreamer
 
+from compress.checkpoint.caches import generate_with
 from compress.errors import CompressError
 from compress.eval import roofline
 from compress.eval.energy import start_meter
@@ -28,6 +29,7 @@ class Workload:
     repeats: int = 3
     device: str = "cpu"
     trust_remote_code: bool = False
+    kv: str | None = None  # With none, the checkpoint's own choice.
 
 
 class _Clock(BaseStreamer):
@@ -74,6 +76,8 @@ def measure(model: str, workload: Workload) -> dict[str, float | None]:
     before, _ = _memory(device)
     started = time.perf_counter()
     loaded = subject.load(None, device)
+    if workload.kv is not None:
+        generate_with(loaded, workload.kv)
     load_seconds = time.perf_counter() - started
     rates(loaded, replace(workload, new_tokens=min(WARM_UP_TOKENS, workload.new_tokens)))
     meter = start_meter(device)

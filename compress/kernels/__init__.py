@@ -5,10 +5,13 @@ from importlib.util import find_spec
 import torch
 
 from compress.formats import Weight
+from compress.formats.cache import Store
 from compress.kernels import cpu
+from compress.kernels.attention import Attention
 from compress.kernels.base import Kernel
+from compress.kernels.cpu.attention import NativeAttention, is_served
 
-__all__ = ["Kernel", "prepare"]
+__all__ = ["Kernel", "prepare", "prepare_attention"]
 
 
 def prepare(weight: Weight, device: torch.device) -> Kernel:
@@ -22,3 +25,15 @@ def prepare(weight: Weight, device: torch.device) -> Kernel:
 
         kernel = triton.prepare(weight)
     return kernel or Kernel(weight)
+
+
+def prepare_attention(store: Store) -> Attention:
+    """The fastest attention over a cache, on the device that holds it."""
+    rows = [rows for pages in store.pages for page in pages for rows in (page.keys, page.values)]
+    if store.exact.is_cpu and is_served(store.exact.shape[-1], rows):
+        return NativeAttention(store)
+    if store.exact.is_cuda and find_spec("triton"):
+        from compress.kernels.triton.attention import TritonAttention
+
+        return TritonAttention(store)
+    return Attention(store)

@@ -16,6 +16,7 @@ from compress.errors import CompressError, first_line
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
+KV_CALIBRATION = "kv_calibration.safetensors"
 
 # What a model needs beside its config and weights. The rest may be private, like a trainer's logs.
 COMPANIONS = (
@@ -65,7 +66,19 @@ def locate(
         raise CompressError(f"{name} has no {CONFIG}: give a model in transformers' format")
     if weights and not has_weights(folder):
         fetch([shard.name for shard in shard_paths(folder)], folder.name)
+    if weights and not (folder / KV_CALIBRATION).exists() and _has_kv_calibration(folder):
+        fetch([KV_CALIBRATION], folder.name)
     return Location(folder, name, folder.name)
+
+
+def _has_kv_calibration(folder: Path) -> bool:
+    stored = read_json(folder / CONFIG).get("quantization_config")
+    return isinstance(stored, dict) and bool(stored.get("kv_calibration"))
+
+
+def fetch_file(name: str, commit: str, file: str) -> None:
+    with _hub_errors(name, commit):
+        snapshot_download(name, revision=commit, allow_patterns=[file])
 
 
 @contextmanager

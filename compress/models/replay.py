@@ -9,10 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from compress.errors import CompressError, first_line
 
 T = TypeVar("T")
+
+# The argument's name changed within the releases of transformers that we support.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class StopForward(Exception):
@@ -22,13 +26,16 @@ class StopForward(Exception):
 @contextmanager
 def patched(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Replaces modules' `forward` for a while. Their hooks still run."""
+    before = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         module.forward = forward
     try:
         yield
     finally:
-        for module in forwards:
+        for module, own in before.items():
             del module.forward
+            if own is not None:
+                module.forward = own
 
 
 @dataclass(frozen=True)

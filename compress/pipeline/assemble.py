@@ -16,7 +16,7 @@ VERSION = version("compress-toolkit")
 
 
 def assemble(
-    source: Source, plan: Plan, workspace: Workspace, tokens: int
+    source: Source, plan: Plan, workspace: Workspace, tokens: int, kv_calibration: str | None = None
 ) -> tuple[Manifest, Report]:
     folder, state, location = workspace.staged, workspace.state, source.location
     write_index(folder, list(state.shards))
@@ -31,6 +31,7 @@ def assemble(
         source=Origin.model_validate(location, from_attributes=True) if on_hub else None,
         recipe=plan.recipe.to_dict(),
         shards=state.shards,
+        kv_calibration=kv_calibration,
         files=sorted({*files_in(folder), CARD, RECIPE, REPORT, hub.CONFIG}),
     )
     report = Report(

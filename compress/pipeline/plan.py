@@ -13,6 +13,8 @@ from compress.checkpoint.shards import shard_size
 from compress.display import Table, Tabular, size
 from compress.errors import CompressError
 from compress.formats import Format, TensorSpec
+from compress.kv import Spec
+from compress.kv.design import check_servable
 from compress.models.source import Source, context_length
 from compress.models.stages import Stage
 from compress.models.streaming import StreamedModel
@@ -117,6 +119,7 @@ class Plan(Tabular):
             ("Size", f"{most}{size(self.weight_bytes)}, {original}"),
             ("Bits per weight", f"{most}{self.bits_per_weight:.2f} in the blocks, scales included"),
             ("Compressed", f"{self.coverage:.1%} of the parameters"),
+            *([("KV cache", self.recipe.kv)] if self.recipe.kv else []),
         ]
 
     def tables(self) -> list[Table]:
@@ -130,12 +133,15 @@ class Plan(Tabular):
             ("Memory needed", f"about {size(self.needs.memory)} on {self.device}"),
             ("Disk needed", f"about {size(self.weight_bytes + self.needs.scratch)}"),
         ]
-        return [layer_table(self.formats, self.tied), Table(None, facts, self.notes)]
+        tables = [layer_table(self.formats, self.tied), Table(None, facts, self.notes)]
+        return [table for table in tables if table.rows]
 
 
 def make_plan(source: Source, recipe: Recipe, device: torch.device, has_text: bool) -> Plan:
     recipe = _with_calibration(recipe, source, device)
     model = StreamedModel(source, torch.device("cpu"))
+    if recipe.kv is not None:
+        check_servable(model.module, Spec.parse(recipe.kv))
     structure = model.structure
     tracing = Tracing(model)
     candidates = tracing.projections
@@ -143,7 +149,7 @@ def make_plan(source: Source, recipe: Recipe, device: torch.device, has_text: bo
         raise CompressError("the model's blocks call no linear layer, so nothing can be compressed")
     ignored = ignored_modules(model, recipe, candidates[0])
     steps, ends = assign_steps(recipe, candidates, ignored), end_choices(model, recipe, ignored)
-    if not (steps or ends):
+    if recipe.steps and not (steps or ends):
         raise CompressError("every layer is ignored, so nothing would be compressed: ignore fewer")
     projections = {
         name: TensorSpec(tuple(model.shapes[name]), model.dtype_of(f"{name}.weight"))
@@ -168,7 +174,7 @@ def make_plan(source: Source, recipe: Recipe, device: torch.device, has_text: bo
         parts,
         tied,
         device,
-        writes_own_text=recipe.needs_data and not has_text,
+        writes_own_text=recipe.calibrates_weights and not has_text,
         original_bytes=source.nbytes(),
         projections=projections,
         coverage=compressed / sum(parameter.numel() for parameter in model.module.parameters()),

@@ -23,6 +23,7 @@ from compress.models.device import choose_device
 from compress.models.source import Source, open_source
 from compress.models.streaming import StreamedModel
 from compress.pipeline.assemble import VERSION, assemble
+from compress.pipeline.cache import calibrate_cache
 from compress.pipeline.compressor import Compressor
 from compress.pipeline.own_text import own_windows
 from compress.pipeline.plan import Plan, make_plan
@@ -76,6 +77,7 @@ def run(
     method: str | None = None,
     group_size: int | None = None,
     rotate: bool = False,
+    kv: str | None = None,
     embedding_bits: int | None = None,
     effort: str | None = None,
     calib: TextSource | None = None,
@@ -104,6 +106,7 @@ def run(
         method=method,
         group_size=group_size,
         rotate=rotate,
+        kv=kv,
         effort=effort,
         ignore=ignore,
         embedding_bits=embedding_bits,
@@ -169,12 +172,17 @@ def _execute(
     try:
         if plan.writes_own_text:
             windows = own_windows(source, plan, workspace)
-        Compressor(source, plan, in_batches(windows), workspace).run()
+        batches = in_batches(windows) if plan.recipe.calibrates_weights else []
+        Compressor(source, plan, batches, workspace).run()
     except CompressError:  # The same command would only fail again.
         workspace.discard()
         raise
     plan = plan.resolved(workspace.state.formats)
-    manifest, report = assemble(source, plan, workspace, sum(map(len, windows)))
+    tokens = sum(map(len, windows))
+    manifest, report = assemble(source, plan, workspace, tokens)
+    if plan.recipe.calibrates_cache:
+        checksum = calibrate_cache(source, plan, workspace, windows)
+        manifest, report = assemble(source, plan, workspace, tokens, checksum)
     target.publish()
     if source.location is not None and source.location.name is None:
         remember_original(manifest, source.location.folder)

@@ -7,6 +7,8 @@ from compress.display import Table, Tabular
 from compress.formats import FORMATS
 from compress.kernels import cpu
 from compress.kernels.base import has_kernels
+from compress.kv import CACHE_METHODS, CachePolicy
+from compress.kv.methods import Method as CacheMethod
 from compress.recipe.quantize import TYPICAL_SHAPE, go_together
 from compress.recipe.schemes import Scheme, all_schemes
 from compress.solve import METHODS, Method
@@ -45,17 +47,34 @@ class MethodEntry:
         return MethodEntry(method.name, method.needs_data, method.scheme, able, method.summary)
 
 
+@dataclass(frozen=True)
+class CacheEntry:
+    name: str
+    kind: str
+    needs_data: bool
+    options: dict[str, Any]
+    summary: str
+
+    @staticmethod
+    def of(method: type[CacheMethod]) -> "CacheEntry":
+        kind = "policy" if issubclass(method, CachePolicy) else "quantizer"
+        summary = (method.__doc__ or "").partition("\n")[0]
+        options = {name: field.default for name, field in method.model_fields.items()}
+        return CacheEntry(method.name, kind, method.calibrated, options, summary)
+
+
 @dataclass(frozen=True, repr=False)
 class Catalog(Tabular):
     schemes: list[SchemeEntry]
     methods: list[MethodEntry]
+    caches: list[CacheEntry]
     problems: list[str]  # With plug-ins.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def tables(self) -> list[Table]:
-        def data(entry: SchemeEntry | MethodEntry) -> str:
+        def data(entry: SchemeEntry | MethodEntry | CacheEntry) -> str:
             return "needed" if entry.needs_data else "no"
 
         schemes = [
@@ -63,6 +82,7 @@ class Catalog(Tabular):
             for s in self.schemes
         ]
         methods = [(m.name, data(m), m.default_scheme, m.summary) for m in self.methods]
+        caches = [(c.name, c.kind, data(c), c.summary) for c in self.caches]
         notes = [
             "Bits are for each weight of a {}×{} matrix, scales included.".format(*TYPICAL_SHAPE),
             "On a CPU, integer products are the fastest, most of all on prompts. "
@@ -70,7 +90,8 @@ class Catalog(Tabular):
         ]
         return [
             Table(("Scheme", "Bits", "Data", "CPU", "GPU", "Holds"), schemes, notes),
-            Table(("Method", "Data", "Default scheme", "What it does"), methods, self.problems),
+            Table(("Method", "Data", "Default scheme", "What it does"), methods),
+            Table(("KV cache", "Kind", "Data", "What it does"), caches, self.problems),
         ]
 
 
@@ -78,4 +99,6 @@ def catalog() -> Catalog:
     methods, problems = METHODS.usable()
     problems += FORMATS.usable()[1]
     schemes = [SchemeEntry.of(scheme) for scheme in all_schemes()]
-    return Catalog(schemes, [MethodEntry.of(method) for method in methods], problems)
+    caches, broken = CACHE_METHODS.usable()
+    entries = sorted(map(CacheEntry.of, caches), key=lambda entry: entry.kind == "policy")
+    return Catalog(schemes, list(map(MethodEntry.of, methods)), entries, problems + broken)

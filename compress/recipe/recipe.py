@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from compress.errors import CompressError, first_line, unknown
+from compress.kv import Spec
 from compress.recipe.quantize import Quantize
 from compress.recipe.section import Patterns, Section, plain_key
 from compress.solve import METHODS
@@ -27,9 +28,10 @@ class Calibration(Section):
 
 class Recipe(Section):
     version: int = VERSION
-    steps: tuple[Quantize, ...] = Field(min_length=1)  # Where several match, the last one holds.
+    steps: tuple[Quantize, ...] = ()  # Where several match, the last one holds.
     ignore: Patterns = ()
     embedding_bits: Literal[4, 6, 8, 16] = 8
+    kv: str | None = None
     calibration: Calibration = Calibration()
     seed: int = Field(default=0, ge=0, lt=1 << 63)
 
@@ -40,9 +42,32 @@ class Recipe(Section):
             raise ValueError(f"this release reads version {VERSION}: upgrade compress-toolkit")
         return version
 
+    @classmethod
+    def _defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {} if given.get("steps") else {"embedding_bits": 16}
+
+    @field_validator("kv")
+    @classmethod
+    def _known_cache(cls, spec: str) -> str:
+        return str(Spec.parse(spec))
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not (self.steps or self.kv):
+            raise ValueError("steps: there must be at least one")
+        return self
+
+    @property
+    def calibrates_weights(self) -> bool:
+        return any(step.needs_data for step in self.steps)
+
+    @property
+    def calibrates_cache(self) -> bool:
+        return self.kv is not None and Spec.parse(self.kv).calibrated
+
     @property
     def needs_data(self) -> bool:
-        return any(step.needs_data for step in self.steps)
+        return self.calibrates_weights or self.calibrates_cache
 
     def with_calibration(self, samples: int, seq_len: int) -> Self:
         return self.model_copy(
@@ -63,6 +88,7 @@ def make_recipe(
     method: str | None = None,
     group_size: int | None = None,
     rotate: bool = False,
+    kv: str | None = None,
     effort: str | None = None,
     ignore: str | Sequence[str] = (),
     embedding_bits: int | None = None,
@@ -71,9 +97,12 @@ def make_recipe(
     seed: int | None = None,
 ) -> Recipe:
     """The recipe that the flags stand for. Those that are not about a step override a file's."""
+    quantizes = kv is None or any([scheme, method, group_size, rotate])
     method = _method_for(effort, method)
     step = {"scheme": scheme, "method": method, "group_size": group_size, "rotate": rotate or None}
-    if recipe is None:
+    if recipe is None and not quantizes:
+        base = _validated(Recipe, {"kv": kv}, "bad option")
+    elif recipe is None:
         base = Recipe(steps=(_validated(Quantize, step, "bad option"),))
         if effort and effort.lower() == "fast" and base.needs_data:
             raise CompressError(
@@ -93,7 +122,7 @@ def make_recipe(
     def given(**values: object) -> dict[str, Any]:
         return {name: value for name, value in values.items() if value is not None}
 
-    merged = base.to_dict() | given(embedding_bits=embedding_bits, seed=seed)
+    merged = base.to_dict() | given(embedding_bits=embedding_bits, kv=kv, seed=seed)
     merged["calibration"] |= given(samples=samples, seq_len=seq_len)
     merged["ignore"] += [ignore] if isinstance(ignore, str) else ignore
     return _validated(Recipe, merged, "bad option")

@@ -9,12 +9,13 @@ from transformers import PreTrainedModel
 
 from compress.formats import Dense
 from compress.kernels import Kernel, prepare
+from compress.kernels.attention import NO_WINDOW
 from compress.kernels.cpu.extension import NativeKernel, native
+from compress.kv.reader import Reader
 from compress.models.packed import PackedEmbedding, PackedLinear, PackedModule
 from compress.runtime.families import NotCovered, activation_of, check_covered
 
 NOTHING = np.empty(0, np.float32)
-NO_WINDOW = 1 << 40
 
 
 class Description:
@@ -102,7 +103,8 @@ class Description:
 
 def disturbance(module: nn.Module) -> str | None:
     """What the native step would skip, if it stood in for this module."""
-    if "forward" in vars(module):
+    forward = vars(module).get("forward")
+    if (forward.replaced if isinstance(forward, Reader) else forward) is not None:
         return "a module's forward is replaced, as offloading does"
     if module.training:
         return "it is in training mode"

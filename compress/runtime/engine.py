@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from compress.kernels.cpu.attention import native_place
 from compress.kernels.cpu.extension import native
+from compress.kv import PackedCache
 from compress.runtime.describe import Description
 from compress.runtime.memory import Memory
+from compress.runtime.packed_memory import PackedMemory
 
 # Tokens in one native call. It bounds the working memory, and the wait for Ctrl-C.
 CHUNK_TOKENS = 192
@@ -21,8 +24,23 @@ class Engine(Description):
         self.dtype: torch.dtype = model.dtype
         self._vocabulary = model.lm_head.out_features
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
+        self._body = model.model
         self._rotary = model.model.rotary_emb
         self._rotary_lock = threading.Lock()  # Some kinds keep their frequencies between calls.
+
+    def reads(self, cache: PackedCache) -> bool:
+        """Whether a step can go on from this cache. A prompt goes into it through the modules."""
+        design = cache.design
+        return (
+            design.reader.decoder is self._body
+            and design.has_cpu_kernel
+            and cache.timeline.slots > 0
+        )
+
+    def memory_of(self, cache: Any, sequences: int) -> Memory | PackedMemory:
+        if isinstance(cache, PackedCache):
+            return PackedMemory(cache)
+        return Memory.of(cache, self, sequences, self.dtype)
 
     def rotations(self, positions: torch.Tensor) -> np.ndarray:
         """[tables, sequences, tokens, (cos, sin), half], by the model's own rotary module."""
@@ -39,7 +57,7 @@ class Engine(Description):
         ids: np.ndarray,
         rotations: np.ndarray,
         visible: np.ndarray | None,
-        memory: Memory,
+        memory: Memory | PackedMemory,
         kept: int = 1,
     ) -> torch.Tensor:
         """Adds ids [sequences, tokens] to the memory, and gives the last `kept` ones' logits.
@@ -56,21 +74,18 @@ class Engine(Description):
             parts.append(np.empty((sequences, stop - start - tiled, self._vocabulary), np.float32))
             context = self.context(rotations[:, :, start:stop], visible, memory, tiled)
             self.decoder.step(context, np.ascontiguousarray(ids[:, start:stop]), parts[-1])
-            memory.length += stop - start
+            memory.end(stop - start)
         return self.capped(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1))
 
     def context(
-        self, rotations: np.ndarray, visible: np.ndarray | None, memory: Memory, tiled: int
+        self,
+        rotations: np.ndarray,
+        visible: np.ndarray | None,
+        memory: Memory | PackedMemory,
+        tiled: int,
     ) -> Any:
-        return native.Context(
-            np.ascontiguousarray(rotations),
-            visible,
-            memory.bytes,
-            memory.type,
-            memory.length,
-            tiled,
-            torch.get_num_threads(),
-        )
+        place, layers = memory.begin(rotations.shape[2], visible)
+        return native.Context(np.ascontiguousarray(rotations), native_place(place, tiled), layers)
 
     def capped(self, values: np.ndarray) -> torch.Tensor:
         logits = torch.from_numpy(values)

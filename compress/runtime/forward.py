@@ -9,11 +9,11 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from compress.kernels.cpu.attention import TILED_FROM
+from compress.kv import PackedCache
+from compress.models.replay import CACHE
 from compress.runtime.engine import Engine
-from compress.runtime.memory import Memory, is_plain
-
-# Its name changed within the releases of transformers that we support.
-CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+from compress.runtime.memory import is_plain
 
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "logits_to_keep", "use_cache", CACHE}
 
@@ -28,7 +28,7 @@ def understood(arguments: dict[str, Any]) -> bool:
         and arguments.get("return_dict", True)
         and isinstance(arguments.get("logits_to_keep", 0), int)
         and (mask is None or (isinstance(mask, torch.Tensor) and mask.ndim == 2))
-        and (cache is None or is_plain(cache))
+        and (cache is None or is_plain(cache) or isinstance(cache, PackedCache))
     )
 
 
@@ -47,12 +47,14 @@ def native_forward(engine: Engine, model: PreTrainedModel) -> Callable[..., Any]
         ids, positions = arguments["input_ids"], arguments.get("position_ids")
         sequences, tokens = ids.shape
         cache = DynamicCache() if arguments.get(CACHE) is None else arguments[CACHE]
-        memory = Memory.of(cache, engine, sequences, engine.dtype)
+        if isinstance(cache, PackedCache) and (tokens > TILED_FROM or not engine.reads(cache)):
+            return model.forward(**arguments)
+        memory = engine.memory_of(cache, sequences)
         if positions is None:
             positions = torch.arange(memory.length, memory.length + tokens, device="cpu")
         logits = engine.step(
             ids.long().numpy(),
-            engine.rotations(positions.expand(sequences, tokens)),
+            engine.rotations(memory.renumbered(positions.expand(sequences, tokens))),
             visible_of(arguments.get("attention_mask")),
             memory,
             min(tokens, arguments.get("logits_to_keep") or tokens),

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import threading
+from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any
 
@@ -11,7 +12,9 @@ from transformers import PreTrainedModel
 from transformers.generation import GenerationMode
 
 from compress.errors import CompressError
+from compress.kv import PackedCache
 from compress.models.packed import PackedModule
+from compress.models.replay import CACHE
 from compress.models.source import longest_prompt
 from compress.runtime.confirm import confirm
 from compress.runtime.describe import disturbance
@@ -24,9 +27,13 @@ from compress.runtime.loop import LeanLoop
 _NOT_FOR_THE_LEAN_LOOP = ("assistant_model", "custom_generate", "synced_gpus", "tokenizer")
 
 
-def accelerate_generate(model: PreTrainedModel) -> None:
-    if model.can_generate() and model.device.type == "cpu" and "generate" not in vars(model):
-        model.generate = Generate(model)
+NewCache = Callable[[PreTrainedModel], PackedCache]
+
+
+def accelerate_generate(model: PreTrainedModel, new_cache: NewCache | None = None) -> None:
+    gains = model.device.type == "cpu" or new_cache is not None
+    if model.can_generate() and gains and "generate" not in vars(model):
+        model.generate = Generate(model, new_cache)
         model.generate.engine()
 
 
@@ -44,7 +51,8 @@ def engine_of(model: PreTrainedModel) -> Engine | None:
 
 
 class Generate:
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, new_cache: NewCache | None = None) -> None:
+        self.new_cache = new_cache
         self._model, self._stock = model, type(model).generate
         update_wrapper(self, self._stock.__get__(model))
         self._signature = inspect.signature(self._stock)
@@ -52,13 +60,15 @@ class Generate:
         self._built_for: list[Any] = []
         self._engine: Engine | str = ""
 
-    def __reduce__(self) -> tuple[type, tuple[PreTrainedModel]]:
-        return Generate, (self._model,)
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Generate, (self._model, self.new_cache)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         bound = self._signature.bind(self._model, *args, **kwargs)
         given = bound.arguments | bound.arguments.get("kwargs", {})
         _check_prompt(self._model, given)
+        if self.new_cache is not None and _leaves_the_cache_open(self._model, given):
+            kwargs |= {CACHE: self.new_cache(self._model), "cache_implementation": None}
         engine = self.engine()
         if isinstance(engine, str):
             return self._stock(self._model, *args, **kwargs)
@@ -67,6 +77,8 @@ class Generate:
         vars(stand_in).pop("generate", None)
         stand_in.forward = native_forward(engine, self._model)
         drafter = _drafter(self._model, kwargs.get("assistant_model"))
+        if isinstance(kwargs.get(CACHE, kwargs.get("past_key_values")), PackedCache):
+            drafter = None  # transformers' own loop knows how to crop it.
         if _one_token_at_a_time(
             self._model, given | {"assistant_model": None} if drafter else given
         ):
@@ -107,6 +119,13 @@ def _state_of(model: PreTrainedModel) -> list[Any]:
                 elif tensor.is_cpu and len(tensor):
                     vectors.append(tensor)
     return [*state, torch.cat(vectors).numpy().tobytes()]
+
+
+def _leaves_the_cache_open(model: PreTrainedModel, given: dict[str, Any]) -> bool:
+    config = given.get("generation_config") or model.generation_config
+    named = (given.get(name) for name in (CACHE, "past_key_values", "cache_implementation"))
+    uses_one = given.get("use_cache", config.use_cache) is not False
+    return uses_one and all(choice is None for choice in named)
 
 
 def _drafter(model: PreTrainedModel, assistant: PreTrainedModel | None) -> Engine | None:

@@ -20,9 +20,12 @@ from transformers import (
 )
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
+from compress.kv import PackedCache
+from compress.models.replay import CACHE
 from compress.runtime.engine import Engine
-from compress.runtime.forward import CACHE, understood, visible_of
+from compress.runtime.forward import understood, visible_of
 from compress.runtime.memory import Memory
+from compress.runtime.packed_memory import PackedMemory
 from compress.runtime.steps import ROTATIONS_AHEAD, DraftedSteps, Steps
 
 
@@ -51,7 +54,7 @@ class LeanLoop:
         first = not config.is_assistant
         logits = model._prefill(input_ids, config, model_kwargs, is_first_iteration=first).logits
         cache, ending = model_kwargs[CACHE], _Ending(stopping_criteria, config, len(input_ids))
-        memory = Memory.of(cache, self._engine, len(input_ids), self._engine.dtype)
+        memory = self._engine.memory_of(cache, len(input_ids))
         step = self._steps(memory, input_ids, model_kwargs)
         returned = config.return_dict_in_generate
         all_scores: Any = () if returned and config.output_scores else None
@@ -81,20 +84,26 @@ class LeanLoop:
         return GenerateDecoderOnlyOutput(input_ids, all_scores, all_logits, **{CACHE: cache})
 
     def _steps(
-        self, memory: Memory, ids: torch.Tensor, arguments: dict[str, Any]
+        self, memory: Memory | PackedMemory, ids: torch.Tensor, arguments: dict[str, Any]
     ) -> Callable[[np.ndarray], torch.Tensor]:
         visible = visible_of(arguments.get("attention_mask"))
         last = arguments["position_ids"].expand(len(ids), -1)[:, -1:]
         is_plain_text = visible is None and ids.shape == (1, memory.length)
-        if self._drafter and is_plain_text and last + 1 == memory.length:
+        if (
+            self._drafter
+            and isinstance(memory, Memory)
+            and is_plain_text
+            and last + 1 == memory.length
+        ):
             return DraftedSteps(self._engine, memory, self._drafter, ids[0].tolist())
-        return Steps(self._engine, memory, last, visible)
+        return Steps(self._engine, memory, memory.renumbered(last), visible)
 
 
 def _is_lean(model: PreTrainedModel, config: GenerationConfig, arguments: dict[str, Any]) -> bool:
     return (
         understood(arguments)
-        and arguments.get(CACHE) is not None
+        and (cache := arguments.get(CACHE)) is not None
+        and not (isinstance(cache, PackedCache) and not cache.design.has_cpu_kernel)
         and not (config.output_attentions or config.output_hidden_states)
         and "prepare_inputs_for_generation" not in vars(model)
         and config.max_length + ROTATIONS_AHEAD <= _steady_length(model.config)

@@ -14,6 +14,8 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from compress.errors import CompressError
+from compress.kernels.attention import Place
+from compress.kernels.cpu.attention import cache_type
 from compress.kernels.cpu.extension import huge_pages, native
 from compress.runtime.describe import Description
 
@@ -37,10 +39,9 @@ class Memory:
 
     def __init__(self, model: Description, sequences: int, dtype: torch.dtype) -> None:
         self.length = 0
-        self.type = native.CacheType[str(dtype).removeprefix("torch.")]
         shape = (model.blocks, 2, sequences, model.key_heads, 0, model.head_width)
         self.buffer = torch.empty(shape, dtype=dtype, device="cpu")
-        self.bytes: np.ndarray
+        self._layers: list[Any] = []
 
     @classmethod
     def of(
@@ -66,7 +67,18 @@ class Memory:
         raw = torch.frombuffer(huge_pages(nbytes), dtype=torch.uint8, count=nbytes)
         larger = raw.view(self.buffer.dtype).view(shape)
         larger[..., : self.length, :] = self.buffer[..., : self.length, :]
-        self.buffer, self.bytes = larger, larger.view(torch.uint8).numpy()
+        self.buffer, kind = larger, cache_type(larger.dtype)
+        self._layers = [native.LayerCache(own, kind) for own in larger.view(torch.uint8).numpy()]
+
+    def begin(self, tokens: int, visible: np.ndarray | None) -> tuple[Place, list[Any]]:
+        """Where the next tokens go, and each layer's native cache. `visible` covers all tokens."""
+        return Place(self.length, self.length, visible), self._layers
+
+    def end(self, tokens: int) -> None:
+        self.length += tokens
+
+    def renumbered(self, positions: torch.Tensor) -> torch.Tensor:
+        return positions
 
     def show_in(self, cache: DynamicCache) -> None:
         """Sliding layers become full ones: the mask, not the cache, then keeps to the window."""

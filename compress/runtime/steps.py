@@ -9,6 +9,7 @@ import torch
 
 from compress.runtime.engine import Engine
 from compress.runtime.memory import Memory
+from compress.runtime.packed_memory import PackedMemory
 
 ROTATIONS_AHEAD = 64
 LONGEST_DRAFT = 5  # With the token before it, that fills a register tile of the products.
@@ -20,7 +21,11 @@ class Steps:
     """Call it with each sequence's next token."""
 
     def __init__(
-        self, engine: Engine, memory: Memory, last: torch.Tensor, visible: np.ndarray | None = None
+        self,
+        engine: Engine,
+        memory: Memory | PackedMemory,
+        last: torch.Tensor,
+        visible: np.ndarray | None = None,
     ) -> None:
         """`last` [sequences, 1] has the positions of the last tokens in the memory."""
         self._engine, self._memory, self._visible = engine, memory, visible

@@ -3,18 +3,21 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
 from jinja2 import TemplateError
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import Cache, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
+from compress.checkpoint.caches import check_spec, generate_with
 from compress.checkpoint.loading import load_any, load_tokenizer
 from compress.errors import CompressError, first_line
+from compress.kv import PackedCache
 from compress.models import hub
 from compress.models.device import choose_device
+from compress.models.replay import CACHE
 from compress.models.source import longest_prompt
-from compress.runtime.forward import CACHE
 from compress.runtime.generate import accelerate_generate, why_not_native
 from compress.serve.sampling import Sampling
 from compress.serve.transcript import Stopped, Transcript
@@ -48,14 +51,23 @@ class Speaker:
     ) -> None:
         self.model, self.tokenizer, self.draft = model, tokenizer, draft
         self.context = longest_prompt(model.config) or CONTEXT_IF_UNSTATED
-        # Only the native step's cache can be cut back to any length, in every family.
-        self._keeps_cache = draft is None and why_not_native(model) is None
-        self._kept: tuple[DynamicCache, list[int]] | None = None
+        packed = getattr(model.generate, "new_cache", None)
+        self._new_cache = partial(packed, model) if packed else DynamicCache
+        # Only the native step's own cache can be cut back to any length, in every family.
+        can_crop = _is_whole(self._new_cache()) if packed else why_not_native(model) is None
+        self._keeps_cache = draft is None and can_crop
+        self._kept: tuple[Cache, list[int]] | None = None
 
     @classmethod
     def open(
-        cls, model: str, draft: str | None, device: str | None, trust_remote_code: bool
+        cls,
+        model: str,
+        draft: str | None,
+        device: str | None,
+        trust_remote_code: bool,
+        kv: str | None = None,
     ) -> Self:
+        check_spec(kv)
         places = [hub.locate(name, code=trust_remote_code) for name in (model, draft) if name]
         tokenizer, *others = (load_tokenizer(place, trust_remote_code) for place in places)
         if others and others[0].get_vocab() != tokenizer.get_vocab():
@@ -64,6 +76,8 @@ class Speaker:
         loaded, *drafts = (load_any(place, None, chosen, trust_remote_code) for place in places)
         for drafter in drafts:
             accelerate_generate(drafter)
+        if kv is not None:
+            generate_with(loaded, kv)
         return cls(loaded, tokenizer, *drafts)
 
     def chat_prompt(self, messages: Sequence[dict[str, str]]) -> Prompt:
@@ -121,13 +135,13 @@ class Speaker:
         reason = "stop" if ended or transcript.reached_stop else "length"
         return Reply(transcript.text, len(transcript.tokens), reason)
 
-    def _take_cache(self, ids: list[int]) -> DynamicCache:
+    def _take_cache(self, ids: list[int]) -> Cache:
         """The last reply's, cut to what this prompt shares with it. A failed reply loses it."""
-        (cache, held), self._kept = self._kept or (DynamicCache(), []), None
+        (cache, held), self._kept = self._kept or (self._new_cache(), []), None
         most = min(cache.get_seq_length(), len(ids) - 1)
         shared = next((at for at in range(most) if held[at] != ids[at]), most)
         if not shared:
-            return DynamicCache()
+            return self._new_cache()
         if surplus := cache.get_seq_length() - shared:
             cache.crop(-surplus)
         return cache
@@ -140,3 +154,8 @@ class Speaker:
         if len({m.config.get_text_config().vocab_size for m in (self.model, self.draft)}) > 1:
             options |= {"tokenizer": self.tokenizer, "assistant_tokenizer": self.tokenizer}
         return options
+
+
+def _is_whole(cache: PackedCache) -> bool:
+    """What was dropped for one prompt may be just what the next needs."""
+    return cache.design.spec.policy is None and not any(cache.is_sliding)

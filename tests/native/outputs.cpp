@@ -182,8 +182,13 @@ void report_decoder(int head_width, CacheType cache_type) {
     Memory cache(2 * 2 * 2 * 2 * kCapacity * head_width *
                  (cache_type == CacheType::float32 ? 4 : 2));
     Values logits(2 * 3 * kWords);
-    Step step{2, kPrompt, 0, kPrompt - 2, rotations.data(), head_width / 2, visible, kCapacity,
-              cache.data(), cache_type, kCapacity, kThreads};
+    const LayerCache caches[] = {
+        {cache.data(), cache_type, kCapacity, 2, head_width},
+        {cache.data() + cache.size() / 2, cache_type, kCapacity, 2, head_width}};
+    Step step{{2, kPrompt, 0, kPrompt - 2, visible, kCapacity, kThreads},
+              rotations.data(),
+              head_width / 2,
+              caches};
     with_team(kThreads, [&] { decoder.step(step, ids.data(), 2, logits.data()); });
     step.tokens = 1, step.past = kPrompt, step.tiled = 0;
     decoder.step(step, ids.data(), 1, logits.data() + 4 * kWords);

@@ -1,16 +1,11 @@
 // The Python module. Every shape and index is checked here, before a loop sees it.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
-
 #include <atomic>
 
+#include "arrays.h"
 #include "integer.h"
 #include "isa.h"
 #include "threads.h"
 
-namespace nb = nanobind;
 using namespace compress;
 
 namespace compress {
@@ -19,14 +14,6 @@ void bind_formats(nb::module_& module);
 }  // namespace compress
 
 namespace {
-
-template <class Value, int Axes>
-using Array = nb::ndarray<Value, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
-
-template <class Value>
-bool has_shape(const Array<Value, 2>& array, int64_t rows, int64_t columns) {
-  return int64_t(array.shape(0)) == rows && int64_t(array.shape(1)) == columns;
-}
 
 void multiply(const Linear& weight, Array<const float, 2> x, Array<float, 2> y, int threads) {
   const int64_t tokens = x.shape(0);

@@ -1,59 +1,16 @@
-// Attention over a cache in transformers' own layout, with a running softmax over blocks of keys.
+// Attention over packed pages and then exact rows, with a running softmax over spans of keys.
 //
-// One query is bound by reading the cache, and its lanes run along the head. A tile of queries is
-// bound by arithmetic, and its lanes run across the queries: keys and values are broadcast as they
-// lie, and the softmax needs no sum across lanes.
+// One query is bound by reading the cache, and its lanes run along the head: codes are decoded in
+// registers. A tile of queries is bound by arithmetic, and its lanes run across the queries: a span
+// is widened once, keys and values are broadcast, and the softmax needs no sum across lanes.
 #pragma once
 
 #include "../integer_layout.h"
+#include "cache_readers.h"
 #include "elementwise_loops.h"
 
 namespace compress::decoder_loops {
 namespace {
-
-constexpr float kHidden = -3e38f;  // A masked score. Unlike -inf, it can be taken from itself.
-
-struct Float32 {
-  float stored;
-  ALWAYS_INLINE static Float32 of(float x) { return {x}; }
-  ALWAYS_INLINE static Floats widen(const void* from) { return load<Floats>(from); }
-};
-
-struct BFloat16 {
-  uint16_t stored;
-  ALWAYS_INLINE static BFloat16 of(float x) {
-    const uint32_t bits = load<uint32_t>(&x);
-    return {uint16_t(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
-  }
-  ALWAYS_INLINE static Floats widen(const void* from) { return (Floats)(load_shorts(from) << 16); }
-};
-
-struct Float16 {
-  uint16_t stored;
-  // The product moves the exponent. Values past the range saturate.
-  ALWAYS_INLINE static Float16 of(float x) {
-    const float moved = __builtin_fabsf(x) * 0x1p-112f;
-    const uint32_t bits = load<uint32_t>(&moved), sign = load<uint32_t>(&x) >> 16 & 0x8000;
-    return {uint16_t(sign | smaller(0x7BFF, (bits + 0xFFF + (bits >> 13 & 1)) >> 13))};
-  }
-  ALWAYS_INLINE static Floats widen(const void* from) { return load_halves(from); }
-};
-
-template <class Body>
-ALWAYS_INLINE void with_type(CacheType type, Body body) {
-  if (type == CacheType::float32) return body(Float32{});
-  type == CacheType::bfloat16 ? body(BFloat16{}) : body(Float16{});
-}
-
-void append(const Head& head, int64_t position, const float* key, const float* value) {
-  with_type(head.type, [&]<class Stored>(Stored) {
-    const int width = head.width;
-    Stored* keys = static_cast<Stored*>(head.keys) + position * width;
-    Stored* values = static_cast<Stored*>(head.values) + position * width;
-    for (int i = 0; i < width; ++i) keys[i] = Stored::of(key[i]);
-    for (int i = 0; i < width; ++i) values[i] = Stored::of(value[i]);
-  });
-}
 
 ALWAYS_INLINE Floats capped(const Head& head, Floats scores) {
   return head.softcap ? head.softcap * (2 * sigmoid(scores * (2 / head.softcap)) - 1) : scores;
@@ -63,8 +20,37 @@ ALWAYS_INLINE Floats weight_of(Floats scores, Floats peak) {
   return scores == kHidden ? 0.0f : exponential(scores - peak);
 }
 
-ALWAYS_INLINE int64_t first_seen(const Head& head, int64_t position) {
-  return position + 1 - smaller(head.window, position + 1);
+// What the sums of values are multiplied by at the end. Padding sees nothing, and gets zero.
+ALWAYS_INLINE Floats inverse_total(const Head& head, Floats total, Floats peak) {
+  return total == 0 ? 0.0f : 1 / (total + weight_of(splat<Floats>(head.sink), peak));
+}
+
+// Neighbouring rows of one head.
+struct Span {
+  const Rows &keys, &values;
+  int64_t row, position;  // Of the first. Packed rows have negative positions.
+  int count;
+  const bool* visible;  // [count], or null
+};
+
+// Calls body(span) for the positions from `from` to `end`, at most `size` at a time.
+template <class Body>
+ALWAYS_INLINE void for_spans(const Head& head, int64_t from, int64_t end, int size, Body body) {
+  const int64_t row_bytes = head.width * (head.type == CacheType::float32 ? 4 : 2);
+  const Page exact{{head.type, static_cast<uint8_t*>(head.keys), row_bytes},
+                   {head.type, static_cast<uint8_t*>(head.values), row_bytes},
+                   nullptr,
+                   head.history.tokens};
+  for (int64_t index = 0; index <= head.history.count; ++index) {
+    const bool packed = index < head.history.count;
+    const Page& page = packed ? *head.history.pages[index] : exact;
+    const int64_t start = packed ? page.starts[head.number] : 0;
+    const int64_t count = packed ? page.starts[head.number + 1] - start : end;
+    const int64_t position = page.first - head.history.tokens;
+    for (int64_t at = from > position ? from - position : 0; at < count; at += size)
+      body(Span{page.keys, page.values, start + at, position + at, int(smaller(size, count - at)),
+                packed || !head.visible ? nullptr : head.visible + at});
+  }
 }
 
 // A tile of queries
@@ -90,17 +76,6 @@ ALWAYS_INLINE void multiply_rows(Row* c, int rows, const Floats* keep, const flo
   }
 }
 
-void widen_rows(const Head& head, const void* cache, int64_t first, int count, float* out) {
-  with_type(head.type, [&]<class Stored>(Stored) {
-    const Stored* from = static_cast<const Stored*>(cache) + first * head.width;
-    const int values = count * head.width, whole = values / kLanes * kLanes;
-    for (int i = 0; i < whole; i += kLanes) store(out + i, Stored::widen(from + i));
-    Stored rest[kLanes] = {};
-    memcpy(rest, from + whole, (values - whole) * sizeof(Stored));
-    store(out + whole, Stored::widen(rest));
-  });
-}
-
 void attend_lanes(const Head head, int64_t position, int count, const float* queries,
                   int64_t query_stride, float* out, int64_t out_stride) {
   const int width = head.width;
@@ -114,18 +89,18 @@ void attend_lanes(const Head head, int64_t position, int count, const float* que
       turned[i][query / kLanes][query % kLanes] = head.scale * queries[query * query_stride + i];
   for (Floats& lanes : peak) lanes = splat<Floats>(kHidden);
 
-  // Blocks start at multiples of their size, so a query's result doesn't depend on its tile.
-  const int64_t end = position + count;
+  // Spans start at multiples of their size, so a query's result doesn't depend on its tile.
   const int window = smaller(head.window, 1 << 30);
-  for (int64_t first = first_seen(head, position) & -kTileKeys; first < end; first += kTileKeys) {
-    const int keys = smaller(kTileKeys, end - first);
-    widen_rows(head, head.keys, first, keys, widened);
+  const int64_t from = (position + 1 - window) & -kTileKeys;
+  for_spans(head, from, position + count, kTileKeys, [&](const Span& span) {
+    const int keys = span.count;
+    widen_rows(span.keys, head.number, span.row, keys, width, widened);
     multiply_rows(scores, keys, nullptr, widened, width, 1, turned, width);
     for (int v = 0; v < kQueryVectors; ++v) {
       const Floats before = peak[v];
       for (int key = 0; key < keys; ++key) {
-        const Words age = lane_numbers() + uint32_t(position + v * kLanes - first - key);
-        const unsigned reach = !head.visible || head.visible[first + key] ? window : 0;
+        const Words age = lane_numbers() + uint32_t(position + v * kLanes - span.position - key);
+        const unsigned reach = !span.visible || span.visible[key] ? window : 0;
         scores[key][v] = age < reach ? capped(head, scores[key][v]) : kHidden;
         peak[v] = larger(peak[v], scores[key][v]);
       }
@@ -134,11 +109,11 @@ void attend_lanes(const Head head, int64_t position, int count, const float* que
       for (int key = 0; key < keys; ++key)
         total[v] += scores[key][v] = weight_of(scores[key][v], peak[v]);
     }
-    widen_rows(head, head.values, first, keys, widened);
+    widen_rows(span.values, head.number, span.row, keys, width, widened);
     multiply_rows(sums, width, keep, widened, 1, width, scores, keys);
-  }
+  });
 
-  for (Floats& lanes : total) lanes = lanes == 0 ? 0.0f : 1 / lanes;  // Padding sees nothing.
+  for (int v = 0; v < kQueryVectors; ++v) total[v] = inverse_total(head, total[v], peak[v]);
   for (int query = 0; query < count; ++query) {
     const int v = query / kLanes, lane = query % kLanes;
     for (int i = 0; i < width; ++i) out[query * out_stride + i] = sums[i][v][lane] * total[v][lane];
@@ -155,7 +130,7 @@ void attend_tile(const Head& head, int64_t position, int count, const float* que
 
 // One query
 
-constexpr int kBlockKeys = 64;
+constexpr int kSpanKeys = 64;
 
 // Lane i of the result is the sum of the lanes of x[i].
 template <int Width = kLanes / 2>
@@ -174,77 +149,128 @@ ALWAYS_INLINE Floats sums_of(Floats* x) {
 }
 
 // The query's products with up to kLanes keys.
-template <class Stored>
-ALWAYS_INLINE Floats score(const float* query, const Stored* keys, int count, int width) {
+template <class Reader>
+ALWAYS_INLINE Floats score(const Reader& read, const float* query, const uint8_t* keys, int count,
+                           int width) {
+  const int row_bytes = width * Reader::kBits / 8;
+  for (int i = 0; i < kLanes * row_bytes; i += 64)
+    __builtin_prefetch(keys + kSpanKeys * row_bytes + i, 0, 2);
   Floats products[kLanes] = {};
   for (int i = 0; i < width; i += kLanes)
     UNROLL for (int key = 0; key < kLanes; ++key)
-      products[key] +=
-          load<Floats>(query + i) * Stored::widen(keys + smaller(key, count - 1) * width + i);
+      products[key] += load<Floats>(query + i) * read(keys + smaller(key, count - 1) * row_bytes, i);
   return sums_of(products);
 }
 
-template <int Vectors, class Stored>
-ALWAYS_INLINE void add_values(float* out, Floats keep, const float* weights, const Stored* values,
-                              int count, int width) {
+template <int Vectors, class Reader>
+ALWAYS_INLINE void add_columns(const Reader& read, float* out, int column, Floats keep,
+                               const float* weights, const uint8_t* row, int count, int width) {
+  const int row_bytes = width * Reader::kBits / 8;
   Floats sums[Vectors];
-  UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = keep * load<Floats>(out + v * kLanes);
-  for (int key = 0; key < count; ++key)
+  UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = keep * load<Floats>(out + column + v * kLanes);
+  for (int key = 0; key < count; ++key, row += row_bytes)
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Stored* from = values + key * width + v * kLanes;
-      if (v * kLanes * sizeof(Stored) % 64 == 0)
-        __builtin_prefetch(from + kBlockKeys * width, 0, 2);
-      sums[v] += weights[key] * Stored::widen(from);
+      if (v * kLanes * Reader::kBits % 512 == 0)
+        __builtin_prefetch(row + kSpanKeys * row_bytes + (column + v * kLanes) * Reader::kBits / 8,
+                           0, 2);
+      sums[v] += weights[key] * read(row, column + v * kLanes);
     }
-  UNROLL for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[v]);
+  UNROLL for (int v = 0; v < Vectors; ++v) store(out + column + v * kLanes, sums[v]);
 }
 
-template <class Stored>
-void attend_along(const Head head, int64_t position, const float* query, float* out) {
+// Whether a row's factors can be applied to its score or its weight instead.
+ALWAYS_INLINE bool has_one_scale(const Rows& rows) {
+  return rows.type != CacheType::sparse && rows.groups == 1 && !rows.offsets && !rows.exponents;
+}
+
+ALWAYS_INLINE void apply_scales(const Rows& rows, const Span& span, float* x) {
+  if (!rows.scales) return;
+  uint16_t last[kSpanKeys] = {};
+  const uint16_t* scales = rows.scales + span.row;
+  if (span.count % kLanes) scales = (uint16_t*)memcpy(last, scales, 2 * span.count);
+  for (int i = 0; i < span.count; i += kLanes)
+    store(x + i, load<Floats>(x + i) * load_halves(scales + i));
+}
+
+void score_span(const Head& head, const Span& span, const float* query, float* scores) {
+  const int width = head.width, count = span.count;
+  const Rows& keys = span.keys;
+  const auto score_all = [&]<class Reader>(const Reader& read, const uint8_t* rows) {
+    for (int key = 0; key < count; key += kLanes, rows += kLanes * width * Reader::kBits / 8)
+      store(scores + key, key + kLanes <= count ? score(read, query, rows, kLanes, width)
+                                                : score(read, query, rows, count - key, width));
+  };
+  alignas(64) float work[kSpanKeys * kMaxHeadWidth];
+  if (!has_one_scale(keys)) {
+    widen_rows(keys, head.number, span.row, count, width, work);
+    return score_all(Float32{}, reinterpret_cast<uint8_t*>(work));
+  }
+  // The channels' factors go to the query.
+  Floats shift{};
+  for (int i = 0, at = head.number * width; keys.channel_offsets && i < width; i += kLanes) {
+    const Floats part = load<Floats>(query + i);
+    shift += part * load_halves(keys.channel_offsets + at + i);
+    if (keys.channel_scales) store(work + i, part * load_halves(keys.channel_scales + at + i));
+  }
+  if (keys.channel_scales) query = work;
+  with_reader(keys, head.number,
+              [&](auto read) { score_all(read, keys.codes + span.row * keys.row_bytes); });
+  apply_scales(keys, span, scores);
+  const float common = sum_of(shift);
+  for (int i = 0; i < count; i += kLanes) store(scores + i, load<Floats>(scores + i) + common);
+}
+
+// out = keep * out + the weighted values. It may change the weights.
+void add_span(const Head& head, const Span& span, Floats keep, float* weights, float* out) {
+  const int width = head.width, count = span.count;
+  const Rows& values = span.values;
+  const auto add_all = [&](const auto& read, const uint8_t* rows) {
+    int i = 0;
+    for (; i + 4 * kLanes <= width; i += 4 * kLanes)
+      add_columns<4>(read, out, i, keep, weights, rows, count, width);
+    for (; i < width; i += kLanes) add_columns<1>(read, out, i, keep, weights, rows, count, width);
+  };
+  if (!has_one_scale(values) || values.channel_offsets) {
+    alignas(64) float work[kSpanKeys * kMaxHeadWidth];
+    widen_rows(values, head.number, span.row, count, width, work);
+    return add_all(Float32{}, reinterpret_cast<uint8_t*>(work));
+  }
+  apply_scales(values, span, weights);
+  with_reader(values, head.number,
+              [&](auto read) { add_all(read, values.codes + span.row * values.row_bytes); });
+}
+
+void attend(const Head& head, int64_t position, const float* query, float* out) {
   const int width = head.width;
+  if (width % kLanes) return attend_lanes(head, position, 1, query, 0, out, 0);
   Floats peak = splat<Floats>(kHidden), total{};
   memset(out, 0, width * sizeof(float));
-  for (int64_t first = first_seen(head, position); first <= position; first += kBlockKeys) {
-    const int count = smaller(kBlockKeys, position + 1 - first);
+  for_spans(head, position + 1 - head.window, position + 1, kSpanKeys, [&](const Span& span) {
     const Floats before = peak;
-    alignas(64) float weights[kBlockKeys];
-    for (int key = 0; key < count; key += kLanes) {
-      const Stored* keys = static_cast<const Stored*>(head.keys) + (first + key) * width;
-      for (int i = 0; i < kLanes * width; i += 64 / sizeof(Stored))
-        __builtin_prefetch(keys + kBlockKeys * width + i, 0, 2);
-      Floats scores = key + kLanes <= count ? score(query, keys, kLanes, width)
-                                            : score(query, keys, count - key, width);
-      Ints seen = (Ints)lane_numbers() < count - key;
-      for (int lane = 0; head.visible && lane < smaller(kLanes, count - key); ++lane)
-        seen[lane] = -head.visible[first + key + lane];
-      scores = seen ? capped(head, scores * head.scale) : kHidden;
+    alignas(64) float weights[kSpanKeys];
+    score_span(head, span, query, weights);
+    for (int key = 0; key < span.count; key += kLanes) {
+      Ints seen = (Ints)lane_numbers() < span.count - key;
+      for (int lane = 0; span.visible && lane < smaller(kLanes, span.count - key); ++lane)
+        seen[lane] = -span.visible[key + lane];
+      const Floats scores = seen ? capped(head, load<Floats>(weights + key) * head.scale) : kHidden;
       peak = larger(peak, scores);
       store(weights + key, scores);
     }
     peak = splat<Floats>(largest_of(peak));
     const Floats keep = exponential(before - peak);
     total *= keep;
-    for (int key = 0; key < count; key += kLanes) {
+    for (int key = 0; key < span.count; key += kLanes) {
       store(weights + key, weight_of(load<Floats>(weights + key), peak));
       total += load<Floats>(weights + key);
     }
-    const Stored* values = static_cast<const Stored*>(head.values) + first * width;
-    int i = 0;
-    for (; i + 4 * kLanes <= width; i += 4 * kLanes)
-      add_values<4>(out + i, keep, weights, values + i, count, width);
-    for (; i < width; i += kLanes) add_values<1>(out + i, keep, weights, values + i, count, width);
-  }
-  const float sum = sum_of(total), inverse = sum == 0 ? 0 : 1 / sum;
+    add_span(head, span, keep, weights, out);
+  });
+  const float inverse = inverse_total(head, splat<Floats>(sum_of(total)), peak)[0];
   for (int i = 0; i < width; ++i) out[i] *= inverse;
 }
 
-void attend(const Head& head, int64_t position, const float* query, float* out) {
-  if (head.width % kLanes) return attend_lanes(head, position, 1, query, 0, out, 0);
-  with_type(head.type,
-            [&]<class Stored>(Stored) { attend_along<Stored>(head, position, query, out); });
-}
-
-const DecoderLoops kLoops = {normalise, rotate, gate, append, attend, attend_tile};
+const DecoderLoops kLoops = {normalise, rotate, change_basis, gate, store_row, attend, attend_tile};
 
 }  // namespace
 }  // namespace compress::decoder_loops

@@ -1,71 +1,43 @@
 // The decoder, for Python. Every shape and index is checked here, before a loop sees it.
 // Python must keep the weights alive for as long as the decoder.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
-
 #include <span>
 
 #include "../threads.h"
+#include "bind_cache.h"
 #include "decoder.h"
 
 namespace compress {
 namespace {
 
-namespace nb = nanobind;
-
-template <class Value, int Axes>
-using Array = nb::ndarray<Value, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
 using Vector = Array<const float, 1>;
-
-template <class AnyArray, class... Sizes>
-bool has_shape(const AnyArray& array, Sizes... sizes) {
-  int axis = 0;
-  return ((int64_t(array.shape(axis++)) == int64_t(sizes)) && ...);
-}
 
 std::vector<float> copy_of(const Vector& values) {
   return {values.data(), values.data() + values.size()};
 }
 
-// The arrays of a Step. The cache comes as bytes, because NumPy has no BF16.
+// The arrays of a Step. Python must keep the layers' caches alive.
 struct Context {
   Array<const float, 5> rotations;
-  std::optional<Array<const bool, 2>> visible;
-  Array<uint8_t, 6> cache;
-  CacheType cache_type;
-  int64_t past, tiled;
-  int threads;
+  Place place;
+  std::vector<const OwningLayerCache*> layers;
+  mutable std::vector<LayerCache> caches = {};
 
   Step checked(const Decoder& decoder, int64_t sequences, int64_t tokens) const {
-    const int64_t capacity = cache.shape(4), half = rotations.shape(4), tables = rotations.shape(0);
-    const int64_t row_bytes = decoder.head_width * (cache_type == CacheType::float32 ? 4 : 2);
-    require(sequences > 0 && tokens > 0 && threads > 0, "there are no tokens, or no threads");
-    require(has_shape(cache, decoder.blocks.size(), 2, sequences, decoder.key_heads, capacity,
-                      row_bytes),
-            "the cache has the wrong shape");
-    require(past >= 0 && past <= capacity - tokens && capacity < 1 << 30, "the cache has no room");
-    require(tiled >= 0 && tiled <= tokens, "more tokens are tiled than there are");
+    const Tokens step = place.checked(sequences, tokens);
+    const int64_t half = rotations.shape(4), tables = rotations.shape(0);
     require(has_shape(rotations, tables, sequences, tokens, 2) && 2 * half <= decoder.head_width,
             "the rotations have the wrong shape");
-    for (const Block& block : decoder.blocks)
+    require(layers.size() == decoder.blocks.size(), "the cache has the wrong shape");
+    caches.clear();
+    for (const Block& block : decoder.blocks) {
+      const OwningLayerCache* layer = layers[caches.size()];
       require(block.rotation < tables, "a rotation is missing");
-    const int64_t positions = visible ? visible->shape(1) : 0;
-    require(!visible || (has_shape(*visible, sequences) && positions >= past + tokens),
-            "the attention mask does not cover the tokens");
-    return {sequences,
-            tokens,
-            past,
-            tiled,
-            rotations.data(),
-            int(half),
-            visible ? visible->data() : nullptr,
-            positions,
-            cache.data(),
-            cache_type,
-            capacity,
-            threads};
+      require(layer && layer->key_heads == decoder.key_heads && layer->width == decoder.head_width,
+              "the cache has the wrong shape");
+      layer->check(step, block.out.columns / decoder.head_width);
+      caches.push_back(*layer);
+    }
+    return {step, rotations.data(), int(half), caches.data()};
   }
 };
 
@@ -109,10 +81,7 @@ void bind_decoder(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
-  nb::enum_<CacheType>(module, "CacheType")
-      .value("float32", CacheType::float32)
-      .value("bfloat16", CacheType::bfloat16)
-      .value("float16", CacheType::float16);
+  bind_cache(module);
 
   nb::class_<Norm>(module, "Norm").def("__init__", [](Norm* self, Vector weight, float eps) {
     new (self) Norm{copy_of(weight), eps};
@@ -128,10 +97,7 @@ void bind_decoder(nb::module_& module) {
            "key_norm"_a, "after_attention"_a, "before_mlp"_a, "after_mlp"_a, "activation"_a,
            "rotation"_a, "window"_a, "scale"_a, "softcap"_a);
   nb::class_<Context>(module, "Context")
-      .def(nb::init<Array<const float, 5>, std::optional<Array<const bool, 2>>, Array<uint8_t, 6>,
-                    CacheType, int64_t, int64_t, int>(),
-           "rotations"_a, "visible"_a.none(), "cache"_a.noconvert(), "cache_type"_a, "past"_a,
-           "tiled"_a, "threads"_a);
+      .def(nb::init<Array<const float, 5>, Place, std::vector<const OwningLayerCache*>>());
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<const Linear&, float, std::vector<Block>, Norm, Projection, int, int>())
       .def("step", step, "context"_a, "ids"_a, "logits"_a.noconvert())

@@ -138,9 +138,12 @@ void Decoder::run_block(const Step& step, int64_t index, float* hidden, int64_t 
     normalise(block.before_attention, hidden + token * width, narrow + token * width);
   });
   block.qkv.apply(narrow, tokens, wide, threads);
-  remember(step, index, wide);
+  rotate(step, block, wide);
+  const Attention attention{block.out.columns / head_width, block.window, block.scale,
+                            block.softcap};
+  attention.remember(step.caches[index], step, wide);
   if (!kept) return;
-  attend(step, index, wide, inner, kept);
+  attention.attend(step.caches[index], step, wide, inner, kept);
   keep_last(inner, step, kept, block.out.columns);
   keep_last(hidden, step, kept, width);
   tokens = step.sequences * kept;
@@ -160,20 +163,8 @@ void Decoder::run_block(const Step& step, int64_t index, float* hidden, int64_t 
              [&](int64_t token) { add_narrow_to_hidden(block.after_mlp, token * width); });
 }
 
-Head Decoder::head_of(const Step& step, int64_t block, int64_t sequence, int64_t key_head) const {
-  const int64_t bytes =
-      step.capacity * head_width * (step.cache_type == CacheType::float32 ? 4 : 2);
-  const int64_t heads = step.sequences * key_heads;
-  uint8_t* keys = step.cache + (2 * block * heads + sequence * key_heads + key_head) * bytes;
-  const bool* visible = step.visible ? step.visible + sequence * step.visible_stride : nullptr;
-  const Block& b = blocks[block];
-  return {keys,     keys + heads * bytes, step.cache_type, head_width, visible, b.window, b.scale,
-          b.softcap};
-}
-
-// Normalises and rotates the queries and keys, and puts the keys and values in the cache.
-void Decoder::remember(const Step& step, int64_t index, float* qkv) const {
-  const Block& block = blocks[index];
+// Normalises and rotates the queries and keys.
+void Decoder::rotate(const Step& step, const Block& block, float* qkv) const {
   const int64_t tokens = step.sequences * step.tokens, heads = block.out.columns / head_width;
   for_tokens(tokens, step.threads, [&](int64_t token) {
     const float* cos = step.rotations + (block.rotation * tokens + token) * 2 * step.half;
@@ -181,34 +172,7 @@ void Decoder::remember(const Step& step, int64_t index, float* qkv) const {
       float* x = qkv + token * block.qkv.rows + head * head_width;
       normalise(head < heads ? block.query_norm : block.key_norm, x, x);
       loops().rotate(x, cos, cos + step.half, step.half);
-      if (head >= heads)
-        loops().append(head_of(step, index, token / step.tokens, head - heads),
-                       step.past + token % step.tokens, x, x + key_heads * head_width);
     }
-  });
-}
-
-void Decoder::attend(const Step& step, int64_t index, const float* qkv, float* out,
-                     int64_t kept) const {
-  const int64_t stride = blocks[index].qkv.rows, out_stride = blocks[index].out.columns;
-  const int64_t heads = out_stride / head_width, sharing = heads / key_heads;
-  const int64_t first = step.tokens - kept, tiled = std::max(first, step.tiled);
-  const int64_t tiles = divide_up(tiled - first, kTileQueries),
-                parts = tiles + (tiled < step.tokens);
-  parallel_for(step.sequences * heads * parts, step.threads, [&](int64_t task) {
-    const int64_t part = task % parts, number = task / parts % heads,
-                  sequence = task / parts / heads;
-    const Head head = head_of(step, index, sequence, number / sharing);
-    const float* queries = qkv + sequence * step.tokens * stride + number * head_width;
-    float* results = out + sequence * step.tokens * out_stride + number * head_width;
-    if (const int64_t token = first + part * kTileQueries; part < tiles)
-      loops().attend_tile(head, step.past + token, smaller(kTileQueries, tiled - token),
-                          queries + token * stride, stride, results + token * out_stride,
-                          out_stride);
-    else
-      for (int64_t token = tiled; token < step.tokens; ++token)
-        loops().attend(head, step.past + token, queries + token * stride,
-                       results + token * out_stride);
   });
 }
 

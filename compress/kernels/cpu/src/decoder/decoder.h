@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "../linear.h"
-#include "loops.h"
+#include "attention.h"
 
 namespace compress {
 
@@ -39,19 +39,10 @@ struct Block {
   float scale, softcap;
 };
 
-// What a step works on: `tokens` new ones for each of `sequences`, after `past` in the cache.
-struct Step {
-  int64_t sequences, tokens, past;
-  // The first tokens that attend in tiles. The others get exactly what single steps would give.
-  int64_t tiled;
+struct Step : Tokens {
   const float* rotations;  // [tables, sequences, tokens, (cos, sin), half]
   int half;
-  const bool* visible;  // [sequences, visible_stride], or null
-  int64_t visible_stride;
-  uint8_t* cache;  // [blocks, (keys, values), sequences, key heads, capacity, head width]
-  CacheType cache_type;
-  int64_t capacity;
-  int threads;
+  const LayerCache* caches;  // [blocks]
 };
 
 // It changes nothing of its own as it runs, so threads may share it.
@@ -75,9 +66,7 @@ class Decoder {
   const int64_t width;
 
  private:
-  Head head_of(const Step&, int64_t block, int64_t sequence, int64_t key_head) const;
-  void remember(const Step&, int64_t block, float* qkv) const;
-  void attend(const Step&, int64_t block, const float* qkv, float* out, int64_t kept) const;
+  void rotate(const Step&, const Block&, float* qkv) const;
 };
 
 }  // namespace compress

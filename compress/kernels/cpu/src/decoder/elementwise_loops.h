@@ -40,6 +40,18 @@ void rotate(float* __restrict x, const float* cos, const float* sin, int half) {
   }
 }
 
+void change_basis(float* x, const float* basis, int width) {
+  float turned[kMaxHeadWidth];
+  for (int i = 0; i < width; i += kLanes) {
+    Floats sums[4] = {};
+    for (int j = 0; j < width; j += 4)
+      UNROLL for (int k = 0; k < 4; ++k)
+        sums[k] += x[j + k] * load<Floats>(basis + (j + k) * width + i);
+    store(turned + i, sums[0] + sums[1] + (sums[2] + sums[3]));
+  }
+  memcpy(x, turned, width * sizeof(float));
+}
+
 void gate(Activation activation, const float* gate, const float* up, int64_t count, float* out) {
   const auto part = [&](int64_t first, int bytes) __attribute__((always_inline)) {
     Floats x{}, y{};

@@ -1,0 +1,76 @@
+"""Attention over a packed cache, in C++."""
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from compress.formats.cache import Page, Rows, Store
+from compress.kernels.attention import Attention, Place, Scoring
+from compress.kernels.cpu.extension import native
+
+WIDEST_HEAD = 256
+TILED_FROM = 16  # Fewer tokens attend one at a time.
+
+_native_pages: WeakKeyDictionary[Page, Any] = WeakKeyDictionary()
+
+
+def is_served(width: int, rows: Iterable[Rows]) -> bool:
+    """Whether heads and their groups are whole vectors."""
+    groups = {1, *(own.groups for own in rows)}
+    return (
+        native is not None and width <= WIDEST_HEAD and all(width % (16 * n) == 0 for n in groups)
+    )
+
+
+def cache_type(dtype: torch.dtype) -> Any:
+    return native.CacheType[str(dtype).removeprefix("torch.")]
+
+
+def native_place(place: Place, tiled: int) -> Any:
+    return native.Place(place.visible, place.past, place.seen, tiled, torch.get_num_threads())
+
+
+class NativeAttention(Attention):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.cache = native.LayerCache(
+            store.exact.view(torch.uint8).numpy(),
+            cache_type(store.exact.dtype),
+            tuple(tuple(map(_native_page, pages)) for pages in store.pages),
+            store.packed,
+            None if store.bases is None else store.bases.numpy(),
+            None if store.queries is None else store.queries.view(torch.uint8).numpy(),
+        )
+
+    def __call__(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, place: Place, scoring: Scoring
+    ) -> torch.Tensor:
+        out = torch.empty(q.shape, dtype=torch.float32, device="cpu")
+        self.cache.attend(
+            native_place(place, q.shape[1] if q.shape[1] >= TILED_FROM else 0),
+            torch.cat([q, k, v], dim=2).float().contiguous().numpy(),
+            out.numpy(),
+            scoring.window,
+            scoring.scale,
+            scoring.softcap,
+            None if scoring.sinks is None else scoring.sinks.float().numpy(),
+        )
+        return out
+
+
+def _native_page(page: Page) -> Any:
+    if page not in _native_pages:
+        keys, values = (_native_rows(rows, len(page.counts)) for rows in (page.keys, page.values))
+        _native_pages[page] = native.Page(keys, values, page.starts, page.first)
+    return _native_pages[page]
+
+
+def _native_rows(rows: Rows, heads: int) -> Any:
+    arrays = {
+        name: tensor.numpy().view(np.uint16) if tensor.dtype == torch.float16 else tensor.numpy()
+        for name, tensor in rows.tensors().items()
+    }
+    return native.Rows(native.CacheType[rows.type], heads, rows.width, rows.bits, **arrays)

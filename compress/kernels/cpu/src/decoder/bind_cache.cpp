@@ -1,0 +1,176 @@
+#include "bind_cache.h"
+
+#include "../linear.h"
+
+namespace compress {
+namespace {
+
+int64_t bytes_of_exact(CacheType type) {
+  require(type <= CacheType::float16, "an exact row must be of floats");
+  return type == CacheType::float32 ? 4 : 2;
+}
+
+struct OwningRows : Rows {
+  int64_t count, heads, width;
+  nb::object held;
+};
+
+// FP16 comes as its bits.
+void init_rows(OwningRows* self, CacheType type, int64_t heads, int64_t width, int bits,
+               Array<const uint8_t, 2> codes, MaybeArray<float, 2> levels,
+               MaybeArray<uint16_t, 2> scales, MaybeArray<uint16_t, 2> offsets,
+               MaybeArray<uint8_t, 2> exponents, MaybeArray<uint16_t, 2> channel_scales,
+               MaybeArray<uint16_t, 2> channel_offsets) {
+  const int64_t count = codes.shape(0), row_bytes = codes.shape(1);
+  const int64_t groups = scales ? scales->shape(1) : exponents ? exponents->shape(1) : 1;
+  const auto fits = [](const auto& array, int64_t rows, int64_t columns) {
+    return !array || has_shape(*array, rows, columns);
+  };
+  require(width > 0 && groups > 0 && width % (16 * groups) == 0, "groups must be whole sixteens");
+  if (type == CacheType::sparse)
+    require(row_bytes >= width / 8 && row_bytes % 2 == 0, "a bitmap is cut short");
+  else if (type == CacheType::table)
+    require(levels && bits >= 1 && bits <= 4 && 8 * row_bytes == width * bits, "bad table codes");
+  else
+    require(row_bytes == width * (type >= CacheType::int8 ? 1 : bytes_of_exact(type)), "bad codes");
+  require(fits(levels, heads, 16) && fits(scales, count, groups) && fits(offsets, count, groups) &&
+              fits(exponents, count, groups) && fits(channel_scales, heads, width) &&
+              fits(channel_offsets, heads, width),
+          "a factor has the wrong shape");
+  require((scales || !offsets) && (channel_offsets || !channel_scales), "a factor is missing");
+  new (self) OwningRows{
+      {type, codes.data(), row_bytes, bits, data_or_null(levels), int(groups), data_or_null(scales),
+       data_or_null(offsets), data_or_null(exponents), data_or_null(channel_scales),
+       data_or_null(channel_offsets)},
+      count,
+      heads,
+      width,
+      nb::make_tuple(codes, levels, scales, offsets, exponents, channel_scales, channel_offsets)};
+}
+
+struct OwningPage : Page {
+  int64_t width;
+  std::vector<int32_t> own_starts;
+  nb::object held;
+};
+
+void init_page(OwningPage* self, const OwningRows& keys, const OwningRows& values,
+               std::vector<int32_t> starts, int64_t first) {
+  require(int64_t(starts.size()) == keys.heads + 1 && starts.size() > 1 && starts[0] == 0 &&
+              starts.back() == keys.count && std::is_sorted(starts.begin(), starts.end()),
+          "the heads do not divide the rows");
+  require(values.count == keys.count && values.heads == keys.heads && values.width == keys.width,
+          "keys and values differ in shape");
+  const int32_t* data = starts.data();
+  new (self) OwningPage{{keys, values, data, first},
+                        keys.width,
+                        std::move(starts),
+                        nb::make_tuple(keys.held, values.held)};
+}
+
+// Exact rows come as bytes, because NumPy has no BF16.
+void init_layer(OwningLayerCache* self, Array<uint8_t, 5> exact, CacheType type, nb::tuple pages,
+                std::vector<int64_t> packed_tokens, MaybeArray<float, 4> bases,
+                std::optional<Array<uint8_t, 4>> queries) {
+  const int64_t sequences = exact.shape(1), heads = exact.shape(2), row_bytes = exact.shape(4);
+  const int64_t width = row_bytes / bytes_of_exact(type);
+  require(exact.shape(0) == 2 && heads > 0 && width > 0 && width <= kMaxHeadWidth &&
+              exact.shape(3) < 1 << 30,
+          "the cache has the wrong shape");
+  OwningLayerCache layer;
+  static_cast<LayerCache&>(layer) = {exact.data(), type, int64_t(exact.shape(3)), int(heads),
+                                     int(width)};
+  layer.sequences = sequences;
+  layer.held = nb::make_tuple(exact, pages, bases, queries);
+  if (pages.size()) {
+    require(int64_t(pages.size()) == sequences && pages.size() == packed_tokens.size(),
+            "each sequence needs its pages");
+    for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+      auto& own = layer.pages.emplace_back();
+      for (nb::handle item : nb::cast<nb::tuple>(pages[sequence])) {
+        const OwningPage& page = nb::cast<const OwningPage&>(item);
+        require(page.width == width && int64_t(page.own_starts.size()) == heads + 1,
+                "a page is from another cache");
+        own.push_back(&page);
+      }
+      layer.history_of.push_back({own.data(), int64_t(own.size()), packed_tokens[sequence]});
+    }
+    layer.histories = layer.history_of.data();
+  }
+  if (bases) {
+    layer.bases = bases->data(), layer.basis_heads = bases->shape(1);
+    require(width % 16 == 0 && has_shape(*bases, 3, layer.basis_heads == 1 ? 1 : heads, width, width),
+            "the bases have the wrong shape");
+  }
+  if (queries) {
+    layer.queries = queries->data();
+    layer.query_heads = queries->shape(1), layer.kept_queries = queries->shape(2);
+    require(has_shape(*queries, sequences, layer.query_heads, layer.kept_queries, row_bytes),
+            "the kept queries have the wrong shape");
+  }
+  new (self) OwningLayerCache(std::move(layer));
+}
+
+void attend(const OwningLayerCache& cache, const Place& place, Array<float, 4> qkv,
+            Array<float, 4> out, int64_t window, float scale, float softcap,
+            MaybeArray<float, 1> sinks) {
+  const Tokens step = place.checked(qkv.shape(0), qkv.shape(1));
+  const int64_t heads = out.shape(2);
+  cache.check(step, heads);
+  require(has_shape(qkv, step.sequences, step.tokens, heads + 2 * cache.key_heads, cache.width) &&
+              has_shape(out, step.sequences, step.tokens, heads, cache.width) &&
+              (!sinks || has_shape(*sinks, heads)) && window > 0,
+          "the queries have the wrong shape");
+  const Attention attention{heads, window, scale, softcap, data_or_null(sinks)};
+  nb::gil_scoped_release unlocked;
+  attention.remember(cache, step, qkv.data());
+  attention.attend(cache, step, qkv.data(), out.data(), step.tokens);
+}
+
+}  // namespace
+
+void OwningLayerCache::check(const Tokens& step, int64_t heads) const {
+  require(step.sequences == sequences && heads > 0 && heads % key_heads == 0 &&
+              (!queries || heads == query_heads),
+          "the cache has the wrong shape");
+  require(step.past <= capacity - step.tokens, "the cache has no room");
+}
+
+Tokens Place::checked(int64_t sequences, int64_t tokens) const {
+  require(sequences > 0 && tokens > 0 && threads > 0, "there are no tokens, or no threads");
+  require(past >= 0 && seen >= 0, "the cache has no room");
+  require(tiled >= 0 && tiled <= tokens, "more tokens are tiled than there are");
+  const int64_t positions = visible ? visible->shape(1) : 0;
+  require(!visible || (has_shape(*visible, sequences) && positions >= past + tokens),
+          "the attention mask does not cover the tokens");
+  return {sequences, tokens, past, tiled, data_or_null(visible), positions, threads, seen};
+}
+
+void bind_cache(nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<CacheType>(module, "CacheType")
+      .value("float32", CacheType::float32)
+      .value("bfloat16", CacheType::bfloat16)
+      .value("float16", CacheType::float16)
+      .value("int8", CacheType::int8)
+      .value("float8", CacheType::float8)
+      .value("table", CacheType::table)
+      .value("sparse", CacheType::sparse);
+  nb::class_<OwningRows>(module, "Rows")
+      .def("__init__", init_rows, "type"_a, "heads"_a, "width"_a, "bits"_a, "codes"_a,
+           "levels"_a = nb::none(), "scales"_a = nb::none(), "offsets"_a = nb::none(),
+           "exponents"_a = nb::none(), "channel_scales"_a = nb::none(),
+           "channel_offsets"_a = nb::none());
+  nb::class_<OwningPage>(module, "Page").def("__init__", init_page);
+  nb::class_<Place>(module, "Place")
+      .def(nb::init<MaybeArray<bool, 2>, int64_t, int64_t, int64_t, int>(), "visible"_a.none(),
+           "past"_a, "seen"_a, "tiled"_a, "threads"_a);
+  nb::class_<OwningLayerCache>(module, "LayerCache")
+      .def("__init__", init_layer, "exact"_a.noconvert(), "type"_a, "pages"_a = nb::tuple(),
+           "packed_tokens"_a = std::vector<int64_t>(), "bases"_a = nb::none(),
+           "queries"_a.noconvert() = nb::none())
+      .def("attend", attend, "place"_a, "qkv"_a.noconvert(), "out"_a.noconvert(), "window"_a,
+           "scale"_a, "softcap"_a, "sinks"_a.none());
+}
+
+}  // namespace compress

@@ -1,0 +1,31 @@
+"""Caches of keys and values that stay packed. Importing a method's file registers it."""
+
+from compress.kv import (  # noqa: F401
+    bfp,
+    eight_bit,
+    gemfilter,
+    kivi,
+    kvmerger,
+    mustafar,
+    rotated,
+    snapkv,
+    tangram,
+    triattention,
+    turboesm,
+    window,
+    xquant,
+)
+from compress.kv.cache import PackedCache
+from compress.kv.design import Design
+from compress.kv.methods import CACHE_METHODS, CachePolicy, CacheQuantizer, register_cache
+from compress.kv.spec import Spec
+
+__all__ = [
+    "CACHE_METHODS",
+    "CachePolicy",
+    "CacheQuantizer",
+    "Design",
+    "PackedCache",
+    "Spec",
+    "register_cache",
+]
