@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from compress.checkpoint.manifest import PLAIN_KEY
 from compress.checkpoint.shards import write_json
 from compress.models import hub
 from compress.models.source import Source
@@ -46,9 +47,10 @@ def stored_config(source: Source) -> dict[str, Any]:
     if source.location is None:
         return without_paths(json.loads(source.config.to_json_string()))
     config = without_paths(hub.read_json(source.location.folder / hub.CONFIG))
+    config.pop(PLAIN_KEY, None)
     if not getattr(source.config, "tie_word_embeddings", True):
         config["tie_word_embeddings"] = False
-    return config
+    return config | source.config_changes
 
 
 def without_paths(config: dict[str, Any]) -> dict[str, Any]:

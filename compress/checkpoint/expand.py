@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from compress.formats import Tensors
+from compress.formats import Dense, Tensors
 from compress.models.experts import SplitExperts
 from compress.models.packed import PackedModule
 from compress.models.source import build_skeleton
@@ -15,7 +15,7 @@ from compress.models.source import build_skeleton
 
 def dense_skeleton(model: PreTrainedModel) -> PreTrainedModel:
     skeleton = build_skeleton(model.config, trust_remote_code=hasattr(model.config, "auto_map"))
-    del skeleton.config.quantization_config
+    vars(skeleton.config).pop("quantization_config", None)
     skeleton.config.dtype, skeleton.generation_config = model.dtype, model.generation_config
     return skeleton
 
@@ -28,6 +28,8 @@ def dense_tensors(model: PreTrainedModel, skeleton: nn.Module, names: Iterable[s
         if not isinstance(module, PackedModule):
             return weight
         stored = module.stored()
+        if isinstance(stored.format, Dense):  # Bit for bit, where the dtype is the same.
+            return stored.tensors["values"].to(weight)
         return torch.cat([stored.take(rows).decode().to(weight) for rows in stored.format.slabs()])
 
     tensors = {}

@@ -26,6 +26,7 @@ class Inspection(Tabular):
     weight_bytes: int
     verified: bool
     why_not_native: str | None
+    stored: dict[str, int]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -57,7 +58,7 @@ class Inspection(Tabular):
             ("Verified", checked if self.verified else "no: pass --verify"),
             ("Recipe", yaml.safe_dump(manifest.recipe, sort_keys=False).strip()),
         ]
-        tables = [layer_table(manifest.formats, manifest.tied), Table(None, facts)]
+        tables = [layer_table(manifest.formats, manifest.tied, self.stored), Table(None, facts)]
         return [table for table in tables if table.rows]
 
 
@@ -66,12 +67,24 @@ def inspect(
 ) -> Inspection:
     location = hub.locate(model, code=trust_remote_code)
     manifest = read_manifest(location.folder)
-    Shards.open(hub.shard_paths(location.folder))
+    shards = Shards.open(hub.shard_paths(location.folder))
     if verify:  # Loading checks everything.
         reason = why_not_native(load_any(location, trust_remote_code=trust_remote_code))
     else:
         reason = why_not_covered(read_config(location, trust_remote_code), manifest.formats)
-    return Inspection(manifest, location.weight_bytes(), verify, reason)
+    return Inspection(
+        manifest, location.weight_bytes(), verify, reason, stored_bytes(shards, manifest.formats)
+    )
+
+
+def stored_bytes(shards: Shards, modules: Iterable[str]) -> dict[str, int]:
+    """Of each module's weight."""
+    sizes = dict.fromkeys(modules, 0)
+    for name in shards.specs:
+        module, _, leaf = name.rpartition(".")
+        if module in sizes and leaf != "bias":
+            sizes[module] += shards.stored_bytes(name)
+    return sizes
 
 
 def layer_records(formats: Mapping[str, Format]) -> list[dict[str, Any]]:
@@ -81,17 +94,20 @@ def layer_records(formats: Mapping[str, Format]) -> list[dict[str, Any]]:
     ]
 
 
-def layer_table(formats: Mapping[str, Format], tied: Mapping[str, str]) -> Table:
-    """Layers that differ only in their numbers share a row."""
-    alike: dict[tuple[str, Format], list[str]] = {}
+def layer_table(
+    formats: Mapping[str, Format], tied: Mapping[str, str], stored: Mapping[str, int]
+) -> Table:
+    """Layers that differ only in their numbers share a row. `stored` has their bytes on disk."""
+    alike: dict[tuple[str, ...], list[str]] = {}
     for name, format in formats.items():
-        alike.setdefault((re.sub(r"\.\d+(?=\.|$)", ".{}", name), format), []).append(name)
+        shape, bits = f"{format.rows}×{format.columns}", f"{8 * stored[name] / format.size:.2f}"
+        template = re.sub(r"\.\d+(?=\.|$)", ".{}", name)
+        alike.setdefault((template, shape, format.label, bits), []).append(name)
     rows = []
-    for (template, format), names in alike.items():
+    for (template, *cells), names in alike.items():
         numbers = zip(*(re.findall(r"\.(\d+)(?=\.|$)", name) for name in names), strict=True)
         label = template.format(*(_ranges(map(int, column)) for column in numbers))
-        shape, bits = f"{format.rows}×{format.columns}", f"{8 * format.nbytes / format.size:.2f}"
-        rows.append((label, shape, format.label, bits, size(format.nbytes * len(names))))
+        rows.append((label, *cells, size(sum(stored[name] for name in names))))
     notes = [f"{head} shares the weight of {embedding}." for head, embedding in tied.items()]
     return Table(("Layers", "Shape", "Format", "Bits", "Size"), rows, notes)
 

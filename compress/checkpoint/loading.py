@@ -8,11 +8,14 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 import compress.checkpoint.quantizer  # noqa: F401  (registers with transformers)
 from compress.checkpoint.expand import expanded
-from compress.checkpoint.manifest import find_manifest, read_manifest
+from compress.checkpoint.manifest import PLAIN_KEY, find_manifest, read_manifest
+from compress.checkpoint.stacks import cut_to_size
 from compress.errors import CompressError, first_line
 from compress.models import hub
 from compress.models.shards import Shards
 from compress.models.source import find_tokenizer, read_config
+from compress.recipe.target import read_size
+from compress.runtime.generate import accelerate_generate
 
 
 def load(
@@ -21,18 +24,34 @@ def load(
     dtype: torch.dtype | str | None = None,
     device_map: Any = None,
     expand: bool = False,
+    max_size: int | str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
     """Opens a compressed checkpoint, from a folder or the Hub. Its weights stay packed.
 
     `dtype` is that of the activations and of whatever was not compressed; the default is the
-    source's. `expand=True` gives an ordinary dense model with the same weights.
+    source's. `expand=True` gives an ordinary dense model with the same weights. `max_size`, in
+    bytes or as "80MB", is how much of a BitStack checkpoint to read.
     """
     location = hub.locate(model, revision, code=trust_remote_code)
-    read_manifest(location.folder)
-    loaded = load_any(location, dtype, device_map, trust_remote_code)
+    manifest, options = read_manifest(location.folder), {}
+    if max_size is not None:
+        manifest = cut_to_size(
+            manifest, Shards.open(hub.shard_paths(location.folder)), _bytes(max_size)
+        )
+        options["config"] = config = read_config(location, trust_remote_code)
+        if hasattr(config, "quantization_config"):
+            config.quantization_config = manifest.model_dump(mode="json")
+    loaded = load_any(location, dtype, device_map, trust_remote_code, **options)
     return expanded(loaded) if expand else loaded
+
+
+def _bytes(size: int | float | str) -> int:
+    try:
+        return int(size) if isinstance(size, int | float) else read_size(size)
+    except (ValueError, OverflowError) as error:
+        raise CompressError(f"max_size: {error}") from None
 
 
 def load_any(
@@ -40,10 +59,12 @@ def load_any(
     dtype: torch.dtype | str | None = None,
     device_map: Any = None,
     trust_remote_code: bool = False,
+    **options: Any,
 ) -> PreTrainedModel:
     """Opens a model, compressed or not."""
-    ours = find_manifest(location.folder) is not None
-    read_config(location, trust_remote_code)
+    manifest = find_manifest(location.folder)
+    config = read_config(location, trust_remote_code)
+    is_packed = manifest and not hasattr(config, PLAIN_KEY)
     Shards.open(hub.shard_paths(location.folder))  # Names a missing or truncated file.
     try:
         model, info = AutoModelForCausalLM.from_pretrained(
@@ -53,13 +74,17 @@ def load_any(
             trust_remote_code=trust_remote_code,
             use_safetensors=True,
             output_loading_info=True,
+            **options,
         )
     except CompressError:
         raise
     except (ImportError, OSError, ValueError) as error:
         raise CompressError(f"{location} cannot be loaded: {first_line(error)}") from error
-    if info["missing_keys"] and not ours:
+    if info["missing_keys"] and not is_packed:
         raise CompressError(f"{location} lacks {min(info['missing_keys'])}: fetch it again")
+    if manifest and not is_packed:
+        delattr(model.config, PLAIN_KEY)  # It describes the folder.
+        accelerate_generate(model)
     return model
 
 

@@ -12,6 +12,8 @@ from compress.models import hub
 
 QUANT_METHOD = "compress"
 FORMAT_VERSION = 1
+# Where the manifest is in the config of a checkpoint that transformers can load without us.
+PLAIN_KEY = "compressed_by"
 DEEPEST_NESTING = 24
 
 
@@ -86,7 +88,8 @@ def group_formats(formats: Mapping[str, Format]) -> list[Group]:
 
 def find_manifest(folder: Path) -> Manifest | None:
     """The folder's manifest, if it is a checkpoint of ours."""
-    stored = hub.read_json(folder / hub.CONFIG).get("quantization_config")
+    config = hub.read_json(folder / hub.CONFIG)
+    stored = config.get("quantization_config") or config.get(PLAIN_KEY)
     if isinstance(stored, dict) and stored.get("quant_method") == QUANT_METHOD:
         return Manifest.parse(stored)
     return None

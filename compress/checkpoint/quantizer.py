@@ -13,10 +13,12 @@ from compress.checkpoint.caches import stored_default
 from compress.checkpoint.manifest import QUANT_METHOD, Manifest
 from compress.checkpoint.modules import is_another_class, place_packed_modules, stored_name
 from compress.checkpoint.verify import check_hashes, check_tensors
+from compress.entropy.codec import SUFFIX
 from compress.errors import CompressError
 from compress.formats import TensorSpec, Weight
 from compress.models.experts import SplitExperts
 from compress.models.packed import PackedModule
+from compress.models.resize import resize_projections
 from compress.models.shards import Shards
 from compress.runtime.generate import accelerate_generate
 
@@ -50,6 +52,7 @@ class CompressQuantizer(HfQuantizer):
         paths = [Path(file) for file in checkpoint_files]
         _check_inside(paths, model.config.name_or_path)
         self._shards = Shards.open(paths)
+        resize_projections(model)
         self._packed = place_packed_modules(model, manifest)
         self._check_tensors(model)
         check_hashes(paths, manifest)
@@ -59,6 +62,15 @@ class CompressQuantizer(HfQuantizer):
             if isinstance(module, PackedModule | SplitExperts):
                 module._is_hf_initialized = True  # type: ignore[assignment]
         ignored = {f"^{re.escape(name)}$" for name in manifest.unused_tensors}
+        if self._shards.coded:  # They are read once transformers has loaded the rest.
+            ignored.add(f"{re.escape(SUFFIX)}$")
+            coded = "|".join(
+                map(re.escape, [*self._coded_names(model), *model.all_tied_weights_keys])
+            )
+            model._keys_to_ignore_on_load_missing = {
+                f"^({coded})$",
+                *(model._keys_to_ignore_on_load_missing or ()),
+            }
         model._keys_to_ignore_on_load_unexpected = ignored.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
@@ -74,7 +86,25 @@ class CompressQuantizer(HfQuantizer):
         packed = {f"{name}.{key}" for name, m in self._packed.items() for key in m.format.specs()}
         check_tensors(self._shards, expected, exact=packed)
 
+    def _coded_names(self, model: PreTrainedModel) -> list[str]:
+        return [
+            name for name in model.state_dict() if stored_name(model, name) in self._shards.coded
+        ]
+
+    def _fill_coded(self, model: PreTrainedModel) -> None:
+        """Packed weights are left for their kernels to read."""
+        tensors = model.state_dict(keep_vars=True)
+        for name in self._coded_names(model):
+            stored, tensor = stored_name(model, name), tensors[name]
+            if tensor.is_meta:
+                raise CompressError(
+                    "an entropy-coded checkpoint can't be offloaded: give it more memory"
+                )
+            if stored.rpartition(".")[0] not in self._packed or name.endswith(".bias"):
+                tensor.data = self._shards.map(stored).to(tensor)
+
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        self._fill_coded(model)
         for vector in (p for p in model.parameters() if p.is_cpu and p.ndim <= 1):
             vector.data = vector.data.clone()  # Or the norms would keep every file mapped.
         # The largest first, since each is held twice for a moment.
@@ -83,7 +113,7 @@ class CompressQuantizer(HfQuantizer):
                 continue
             weight = module.stored()
             device = next(iter(weight.tensors.values())).device
-            if device.type in ("cpu", "meta"):
+            if device.type in ("cpu", "meta") or self._shards.coded:
                 # transformers maps whole files, whose pages stay while any of their tensors does.
                 own = {key: self._shards.map(f"{name}.{key}") for key in weight.tensors}
                 weight = Weight(weight.format, own)

@@ -26,6 +26,16 @@ class Layer(BaseModel):
     notes: list[str] = []
 
 
+class Recovery(BaseModel):
+    """The KL is on held-out text."""
+
+    kl_before: float
+    kl: float
+    steps: int = 0  # Of the whole model.
+    seconds: float = 0
+    notes: list[str] = []
+
+
 class Report(BaseModel):
     original_bytes: int
     weight_bytes: int
@@ -33,22 +43,33 @@ class Report(BaseModel):
     coverage: float  # The share of parameters that were compressed.
     calibration_tokens: int
     layers: list[Layer]
+    resident_bytes: int | None = None  # About what the weights take in memory.
+    recovery: Recovery | None = None
+    predicted_kl: float | None = None
+    held_out_kl: float | None = None
 
 
-def write_report(folder: Path, manifest: Manifest, report: Report, source: Path | None) -> None:
+def write_report(
+    folder: Path, manifest: Manifest, report: Report, source: Path | None, is_plain: bool
+) -> None:
     recipe = yaml.safe_dump(manifest.recipe, sort_keys=False)
     write_json(folder / REPORT, report.model_dump())
     (folder / RECIPE).write_text(recipe, encoding="utf-8")
-    (folder / CARD).write_text(_card(manifest, report, recipe, source), encoding="utf-8")
+    (folder / CARD).write_text(_card(manifest, report, recipe, source, is_plain), encoding="utf-8")
 
 
-def _card(manifest: Manifest, report: Report, recipe: str, source: Path | None) -> str:
+def _card(
+    manifest: Manifest, report: Report, recipe: str, source: Path | None, is_plain: bool
+) -> str:
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation"}
     metadata |= _inherited(source)
     title = "A compressed model"
     if manifest.source:
         metadata |= {"base_model": manifest.source.name, "base_model_relation": "quantized"}
         title = f"`{manifest.source.name}`, compressed"
+    need = (
+        ". It loads in transformers alone, or" if is_plain else ", which is also needed to load it"
+    )
     errors = [layer.error for layer in report.layers] or [0.0]
     # Longer than any run of backticks in the recipe, so that a pattern cannot end the block.
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", recipe)))
@@ -57,7 +78,7 @@ def _card(manifest: Manifest, report: Report, recipe: str, source: Path | None) 
 
 # {title}
 
-Made by compress-toolkit {manifest.written_by}, which is also needed to load it:
+Made by compress-toolkit {manifest.written_by}{need}:
 
 ```python
 import compress

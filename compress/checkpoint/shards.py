@@ -63,8 +63,8 @@ def file_hash(path: Path) -> str:
 def write_index(folder: Path, names: list[str]) -> None:
     shards = Shards.open(folder / name for name in names)
     index = {
-        "metadata": {"total_size": sum(spec.nbytes for spec in shards.specs.values())},
-        "weight_map": {name: shards.paths[name].name for name in sorted(shards.paths)},
+        "metadata": {"total_size": sum(map(shards.stored_bytes, shards.specs))},
+        "weight_map": {shards.stored_name(n): shards.paths[n].name for n in sorted(shards.paths)},
     }
     write_json(folder / hub.INDEX, index)
 

@@ -23,6 +23,9 @@ def check_hashes(paths: Sequence[Path], manifest: Manifest) -> None:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for path, found in zip(paths, pool.map(file_hash, paths), strict=True):
             if found != manifest.shards[path.name]:
+                shards = Shards.open([path])
+                for name in shards.coded:  # These have checksums of their own, and can be named.
+                    shards.read([name])
                 raise CompressError(f"{path} is damaged (its checksum has changed): {REMEDY}")
 
 

@@ -21,13 +21,45 @@ def command(
     rotate: Annotated[
         bool, Option("--rotate", help="Scale and rotate the inputs: more accurate at low widths.")
     ] = False,
+    prune: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SPEC",
+            help="2:4, or a share of unstructured, width, heads, depth or experts. May repeat.",
+        ),
+    ] = None,
+    decompose: Annotated[
+        str | None, Option(metavar="SPEC", help="svd, tucker, tt, ring or auto, as in svd:0.2.")
+    ] = None,
+    entropy: Annotated[
+        bool, Option("--entropy", help="Code every tensor. Alone, it is lossless.")
+    ] = False,
     kv: Kv = None,
+    target_size: Annotated[str | None, Option(metavar="SIZE", help="On disk, such as 4GB.")] = None,
+    target_bits: Annotated[
+        float | None, Option(metavar="B", help="For each weight of the blocks, on disk.")
+    ] = None,
+    target_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="For the weights, the cache and the work.")
+    ] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", help="Tokens that --target-memory has room for.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, Option(metavar="X", help="The smallest model that loses no more.")
+    ] = None,
     embedding_bits: Annotated[
         int | None, Option(metavar="{4,6,8,16}", help="For the embedding and head. Default: 8.")
     ] = None,
     effort: Annotated[
         str | None,
-        Option(metavar="{fast,balanced}", help="No data, or one calibrated pass (default)."),
+        Option(
+            metavar="{fast,balanced,best}",
+            help="No data, a calibrated pass (default), or distillation too.",
+        ),
+    ] = None,
+    minutes: Annotated[
+        float | None, Option(metavar="N", help="For distillation. Default: 20.")
     ] = None,
     calib: Annotated[
         str | None,
@@ -58,7 +90,16 @@ def command(
         method=method,
         group_size=group_size,
         rotate=rotate,
+        prune=prune or (),
+        decompose=decompose,
+        entropy=entropy,
         kv=kv,
+        target_size=target_size,
+        target_bits=target_bits,
+        target_memory=target_memory,
+        context=context,
+        max_kl=max_kl,
+        minutes=minutes,
         embedding_bits=embedding_bits,
         effort=effort,
         calib=calib,

@@ -43,7 +43,7 @@ class Subject:
 
     @property
     def manifest(self) -> Manifest | None:
-        return find_manifest(self.path) if self.kind == QUANT_METHOD else None
+        return find_manifest(self.path) if self.kind in (QUANT_METHOD, PLAIN) else None
 
     @property
     def stored_kv(self) -> str | None:

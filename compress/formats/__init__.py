@@ -12,14 +12,19 @@ from compress.formats.base import (
 )
 from compress.formats.codebook import Codebook
 from compress.formats.dense import Dense
+from compress.formats.factored import Factored, Network, Pivoted
 from compress.formats.float4 import Float4, Mxfp4, Nvfp4
 from compress.formats.float8 import Float8
 from compress.formats.grid import Grid
 from compress.formats.integer import Integer
+from compress.formats.lossless import Lossless, Windowed
+from compress.formats.masked import Masked
 from compress.formats.nested_integer import NestedInteger
 from compress.formats.node import Node, Product, Sum
 from compress.formats.normal_float import NormalFloat
+from compress.formats.scattered import Scattered
 from compress.formats.sparse import Sparse
+from compress.formats.stack import Stack
 from compress.formats.ternary import Ternary
 from compress.formats.transform import Transform, Transformed
 
@@ -29,19 +34,26 @@ __all__ = [
     "AnyFormat",
     "Codebook",
     "Dense",
+    "Factored",
     "Float4",
     "Float8",
     "Format",
     "Grid",
     "Integer",
+    "Lossless",
+    "Masked",
     "Mxfp4",
     "NestedInteger",
+    "Network",
     "Node",
     "NormalFloat",
     "Nvfp4",
+    "Pivoted",
     "Product",
     "Rounded",
+    "Scattered",
     "Sparse",
+    "Stack",
     "Sum",
     "TensorSpec",
     "Tensors",
@@ -49,5 +61,6 @@ __all__ = [
     "Transform",
     "Transformed",
     "Weight",
+    "Windowed",
     "register_format",
 ]

@@ -86,6 +86,20 @@ class Format(BaseModel, ABC):
         return sum(spec.nbytes for spec in self.specs().values())
 
     @property
+    def resident_bytes(self) -> int:
+        """About what a kernel holds of it."""
+        return self.nbytes
+
+    def leaves(self, prefix: str = "") -> Iterator[tuple[str, "Format"]]:
+        """The formats that hold its numbers, with the prefix of their tensors' names."""
+        yield prefix, self
+
+    def trainable(self) -> list[str]:
+        """The tensors that distillation may tune. `decode` must pass gradients to them."""
+        floats = (torch.float32, torch.bfloat16, torch.float16)
+        return [name for name, spec in self.specs().items() if spec.dtype in floats]
+
+    @property
     def size(self) -> int:
         return self.rows * self.columns
 

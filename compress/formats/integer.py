@@ -33,9 +33,10 @@ class Integer(Grid):
         return specs if self.symmetric else {**specs, "zeros": zeros}
 
     def decode(self, tensors: Tensors) -> torch.Tensor:
-        codes = unpack_bits(tensors["codes"], self.bits, self.columns).float()
-        zeros = self.zeros(tensors)
-        codes -= 1 << (self.bits - 1) if zeros is None else self.by_column(zeros)
+        codes, zeros = tensors["codes"], self.zeros(tensors)
+        if not codes.is_floating_point():  # In training, they come unpacked.
+            codes = unpack_bits(codes, self.bits, self.columns).float()
+        codes = codes - (1 << (self.bits - 1) if zeros is None else self.by_column(zeros))
         return codes.mul_(self.by_column(tensors["scales"]))
 
     def zeros(self, tensors: Tensors) -> torch.Tensor | None:

@@ -1,6 +1,6 @@
 """Formats that are made of other formats."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -49,6 +49,10 @@ class Node(Format):
     @property
     def splits_anywhere(self) -> bool:
         return all(part.splits_anywhere for part in self.parts.values())
+
+    def leaves(self, prefix: str = "") -> Iterator[tuple[str, Format]]:
+        for name, part in self.parts.items():
+            yield from part.leaves(prefix + self.prefixes[name])
 
     def part_shapes(self) -> list[tuple[int, int]]:
         return [(self.rows, self.columns)] * len(self.prefixes)

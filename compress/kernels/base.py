@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from compress.formats import Format, Grid, Node, Tensors, Weight
+from compress.formats import Format, Grid, Lossless, Node, Tensors, Weight
 
 
 class Kernel:
@@ -55,6 +55,26 @@ class NodeKernel(Kernel):
 
     def stored(self) -> Weight:
         return self.format.holding(self.tensors, *(part.stored() for part in self.parts))
+
+
+class LosslessKernel(Kernel):
+    """Holds the weight in its fixed-length form."""
+
+    format: Lossless
+
+    def __init__(self, weight: Weight, prepare: Callable[[Weight], Kernel]) -> None:
+        super().__init__(weight)
+        self.recoded: Any = prepare(self.format.recoded(weight.tensors))
+        self.tensors = self.recoded.tensors
+
+    def stored(self) -> Weight:
+        return self.format.restored(self.recoded.stored())
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        return self.recoded.multiply(x)
+
+    def lookup(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.recoded.lookup(rows)
 
 
 def has_kernels(format: Format) -> bool:

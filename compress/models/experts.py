@@ -63,10 +63,14 @@ class SplitExperts(nn.Module):
         for expert in top_k_index.unique().tolist():
             if expert < self.num_experts:  # The index past the last stands for no expert.
                 tokens, rank = torch.where(top_k_index == expert)
-                inner = self._activate(self._project("up", expert, hidden_states[tokens]))
-                weighted = self._project("down", expert, inner) * top_k_weights[tokens, rank, None]
+                weighted = (
+                    self.run(expert, hidden_states[tokens]) * top_k_weights[tokens, rank, None]
+                )
                 output.index_add_(0, tokens, weighted.to(output.dtype))
         return output
+
+    def run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
+        return self._project("down", expert, self._activate(self._project("up", expert, x)))
 
     def _project(self, side: str, expert: int, x: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = getattr(self, side)[expert](x)

@@ -85,6 +85,17 @@ class Recorder:
 
         return self._trying(run)
 
+    def logits_of(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        """The model's logits, if its blocks give `hidden`."""
+
+        def run(outputs: int) -> torch.Tensor:
+            output = _as_output(hidden, outputs)
+            with patched(dict.fromkeys(self._blocks, lambda *args, **kwargs: output)):
+                logits: torch.Tensor = self._model(input_ids=ids, use_cache=False).logits
+            return logits
+
+        return self._trying(run)
+
     def _trying(self, run: Callable[[int], T]) -> T:
         reason = ""
         # Whether the model expects a tensor of a block, or a tuple, shows only by trying.

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from compress.entropy.codec import SUFFIX, damaged, decode
+from compress.entropy.container import LONGEST_HEADER, read_header
 from compress.errors import CompressError, first_line
 from compress.formats import Tensors, TensorSpec
 
@@ -35,42 +37,63 @@ SMALLEST_MAP = 1 << 20  # Kernels keep small tensors as they come, and a process
 
 @dataclass(frozen=True)
 class Shards:
-    """The tensors of some files. Each has its own memory, which is freed with it."""
+    """The tensors of some files. Each has its own memory, which is freed with it.
+
+    An entropy-coded tensor shows as what it decodes to.
+    """
 
     specs: dict[str, TensorSpec]
     paths: dict[str, Path]
+    coded: dict[str, int]  # With the bytes that each takes in its file.
 
     @staticmethod
     def open(paths: Iterable[Path]) -> "Shards":
-        shards = Shards({}, {})
+        shards = Shards({}, {}, {})
         for path in paths:
             with _opened(path) as file:
-                for name in file.offset_keys():
-                    part = file.get_slice(name)
+                for stored in file.offset_keys():
+                    part, name = file.get_slice(stored), stored.removesuffix(SUFFIX)
                     if part.get_dtype() not in DTYPES:
                         raise CompressError(f"{name} has the unsupported dtype {part.get_dtype()}")
-                    shards.specs[name] = TensorSpec(
-                        tuple(part.get_shape()), DTYPES[part.get_dtype()]
-                    )
-                    shards.paths[name] = path
+                    spec = TensorSpec(tuple(part.get_shape()), DTYPES[part.get_dtype()])
+                    if name != stored:
+                        shards.coded[name], spec = spec.nbytes, _decoded_spec(name, spec, part)
+                    shards.specs[name], shards.paths[name] = spec, path
         return shards
 
-    def read(self, names: Iterable[str]) -> Tensors:
+    def stored_name(self, name: str) -> str:
+        return name + SUFFIX * (name in self.coded)
+
+    def stored_bytes(self, name: str) -> int:
+        return self.coded.get(name, self.specs[name].nbytes)
+
+    def read(self, names: Iterable[str], backend: str = "pread") -> Tensors:
         by_path: dict[Path, list[str]] = {}
         for name in names:
             by_path.setdefault(self.paths[name], []).append(name)
         tensors = {}
         for path, wanted in by_path.items():
-            with _opened(path) as file:
-                tensors.update({name: file.get_tensor(name) for name in wanted})
+            with _opened(path, backend) as file:
+                for name in wanted:
+                    tensor = file.get_tensor(self.stored_name(name))
+                    tensors[name] = decode(tensor, name) if name in self.coded else tensor
         return tensors
 
     def map(self, name: str) -> torch.Tensor:
         """Quicker than reading, for a tensor that is about to be copied."""
-        backend = "mmap" if self.specs[name].nbytes >= SMALLEST_MAP else "pread"
-        with _opened(self.paths[name], backend) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+        return self.read([name], "mmap" if self.specs[name].nbytes >= SMALLEST_MAP else "pread")[
+            name
+        ]
+
+
+def _decoded_spec(name: str, stored: TensorSpec, part: Any) -> TensorSpec:
+    try:
+        if stored.dtype != torch.uint8 or len(stored.shape) != 1:
+            raise ValueError("it is not a run of bytes")
+        front = part[: min(LONGEST_HEADER, stored.nbytes)].numpy().tobytes()
+        return read_header(front, stored.nbytes)[0].spec
+    except ValueError as error:
+        raise damaged(name, error) from None
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from transformers import (
 
 from compress.errors import CompressError, first_line
 from compress.models import hub
+from compress.models.resize import resize_projections
 from compress.models.shards import Shards
 from compress.models.weights import AbsentWeights, FileWeights, LiveWeights, Weights
 
@@ -35,6 +36,7 @@ class Source:
     trust_remote_code: bool = False
     tokenizer_given: bool = True  # By the caller, rather than found in the folder.
     generation_config: GenerationConfig | None = None  # Of a model in memory.
+    config_changes: dict[str, Any] = field(default_factory=dict)  # That pruning has made.
 
     def skeleton(self) -> PreTrainedModel:
         return build_skeleton(self.config, self.trust_remote_code)
@@ -148,6 +150,7 @@ def build_skeleton(config: PreTrainedConfig, trust_remote_code: bool = False) ->
             f"this {config.model_type} model cannot be built as a causal language model "
             f"({first_line(error)[:120]}): only those are supported"
         ) from error
+    resize_projections(model)
     model.tie_weights()
     return model.eval().requires_grad_(False)
 

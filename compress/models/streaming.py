@@ -65,6 +65,10 @@ class StreamedModel:
         """The skeleton's tensors in a part, for their names and shapes."""
         return {name: self._tensors[name] for name in self._names[part]}
 
+    def source_names(self, part: str | None) -> list[str]:
+        """With experts fused, as a checkpoint has them."""
+        return self._source_names[part]
+
     def has(self, projection: str) -> bool:
         return f"{projection}.weight" in self._tensors
 
@@ -119,6 +123,12 @@ class StreamedModel:
         """Replaces a projection by its compressed form."""
         packed = PackedLinear(weight.format, torch.float32, self.module.get_submodule(name).bias)
         self.module.set_submodule(name, packed.hold(weight, self.device))
+
+    def unload(self, block: str) -> None:
+        """Gives back a block's memory. It can be loaded again."""
+        for module in self.module.get_submodule(block).modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                setattr(module, name, nn.Parameter(parameter.to("meta"), requires_grad=False))
 
     def free(self, name: str) -> None:
         """Leaves a shell, because the model may ask a block what kind it is."""

@@ -6,7 +6,7 @@ import psutil
 
 from compress.errors import CompressError
 from compress.models.streaming import StreamedModel
-from compress.pipeline.streams import BATCH_TOKENS
+from compress.models.streams import BATCH_TOKENS
 from compress.recipe import Recipe
 from compress.text import written
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from compress.kernels.precision import quick_products
 from compress.models.replay import Call, StopForward, patched
 from compress.models.stages import Stage
+from compress.models.streams import Streams, Tape
 from compress.pipeline.choices import Group
-from compress.pipeline.streams import Streams, Tape
 from compress.solve import Front, Profile, Statistics
 
 Listener = Callable[[Any], None]
@@ -44,12 +45,15 @@ class BlockCalibration:
         routed = any(stage.experts for stage in self._stages)
         stride = 1 if routed else max(1, len(self._calls) // PROFILE_BATCHES)
         for batch in range(0, len(self._calls), stride) if groups else ():
-            with self._listening(listeners, {}), _quick_products():
+            with self._listening(listeners, {}), quick_products():
                 self._calls[batch](self._block, self._streams.compressed[batch])
         return profiles
 
     def run_original(self, corrected: list[Stage], outputs: Tape) -> None:
-        """Records what the stages in `corrected` will be corrected towards."""
+        """Records what the stages in `corrected` will be corrected towards.
+
+        The noise of quick products is unrelated to the other stream, and so averages out.
+        """
         # An expert's tokens differ between the two models, so there is nothing to compare.
         self._corrected = [stage for stage in corrected if stage.experts is None]
         for batch, call in enumerate(self._calls):
@@ -58,14 +62,18 @@ class BlockCalibration:
                 _first(stage): self._saver("input", stage, batch) for stage in self._corrected
             }
             added = {_first(s): self._saver("original", s, batch) for s in self._writers()}
-            with self._listening(inputs, added), _quick_products():
+            with self._listening(inputs, added), quick_products():
                 outputs[batch] = call(self._block, hidden)
 
     def gather(self, stage: Stage, fronts: Mapping[Group, Front]) -> dict[Group, Statistics]:
         """For these groups of the stage, of the inputs as their fronts round them."""
-        statistics = {
-            group: Statistics(group.layout.leaf.columns, self._device) for group in fronts
+        first: dict[object, Group] = {}  # Groups that see the same inputs share their statistics.
+        sharing = {
+            group: first.setdefault(group if front.inputs or stage.experts else None, group)
+            for group, front in fronts.items()
         }
+        fronts = {group: fronts[group] for group in first.values()}
+        statistics = {g: Statistics(g.layout.leaf.columns, self._device) for g in fronts}
 
         def observe(batch: int, hidden: torch.Tensor, x: torch.Tensor) -> None:
             drift = None
@@ -88,7 +96,16 @@ class BlockCalibration:
 
         if fronts:
             self._pass(self._stages.index(stage), listeners)
-        return statistics
+        return {group: statistics[own] for group, own in sharing.items()}
+
+    def watch(self, stage: Stage, name: str, listen: Listener) -> None:
+        """Shows `listen` the inputs of a module, just before the stage is compressed."""
+
+        def stop(x: torch.Tensor) -> None:
+            listen(x)
+            raise StopForward
+
+        self._pass(self._stages.index(stage), lambda batch, hidden: {name: stop})
 
     def run_compressed(self, outputs: Tape) -> None:
         self._pass(len(self._stages), lambda batch, hidden: {}, outputs)
@@ -171,23 +188,6 @@ class BlockCalibration:
                 hook = partial(lambda listen, _, args, output: listen(output), listen)
                 hooks.enter_context(self._block.get_submodule(name).register_forward_hook(hook))
             yield
-
-
-@contextmanager
-def _quick_products() -> Iterator[None]:
-    """Lets FP32 products round their inputs to BF16 or TF32, where the hardware gains by it.
-
-    That noise is unrelated to the compressed model's inputs, so it averages out of the statistics.
-    """
-    backends = {torch.backends.mkldnn.matmul: "bf16", torch.backends.cuda.matmul: "tf32"}  # type: ignore[attr-defined]
-    before = {backend: backend.fp32_precision for backend in backends}
-    try:
-        for backend, precision in backends.items():
-            backend.fp32_precision = precision
-        yield
-    finally:
-        for backend, precision in before.items():
-            backend.fp32_precision = precision
 
 
 def _first(stage: Stage) -> str:

@@ -1,26 +1,31 @@
 """Which step compresses each module, into what format, and with which others."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 
+from compress.decompose.factors import Factors
 from compress.formats import Format
 from compress.models.feeders import Feeder, find_feeders
 from compress.models.replay import Recorder, stand_in_weights
 from compress.models.stages import Stage, find_stages
 from compress.models.streaming import StreamedModel
-from compress.models.structure import matrix_of
-from compress.recipe import Quantize, Recipe
+from compress.models.structure import Structure, matrix_of
+from compress.pipeline.treatment import Treatment
+from compress.recipe import Decompose, Prune, Quantize, Recipe
 from compress.recipe.patterns import select
 from compress.solve import Layout
 
 PROBE_TOKENS = 4
 
+S = TypeVar("S", Quantize, Prune, Decompose)
+
 
 @dataclass(frozen=True)
 class Choice:
-    step: Quantize
+    step: Treatment
     layout: Layout
     format: Format
 
@@ -30,7 +35,7 @@ class Group:
     """Projections with one input and one step. They share their statistics and their front."""
 
     names: tuple[str, ...]  # Within the block.
-    step: Quantize
+    step: Treatment
     layout: Layout  # Of the first.
     scaled: bool  # Its channels get scales: in its transform, or else in its feeder.
     feeder: Feeder | None
@@ -58,7 +63,7 @@ class Tracing:
             for name in unit
         ]
 
-    def groups(self, block: str, steps: dict[str, Quantize], ignored: set[str]) -> list[Group]:
+    def groups(self, block: str, steps: dict[str, Treatment], ignored: set[str]) -> list[Group]:
         own = {name.removeprefix(f"{block}."): step for name, step in steps.items()}
         module, stages = self._model.module.get_submodule(block), self.stages[block]
         units = [unit for stage in stages for unit in stage.units]
@@ -73,9 +78,9 @@ class Tracing:
         downs = [unit for stage in (*stages[-1:], *routed[-1:]) for unit in stage.units]
         groups = []
         for unit in units:
-            by_step: dict[int, tuple[str, ...]] = {}
+            by_step: dict[object, tuple[str, ...]] = {}
             for name in filter(own.__contains__, unit):
-                by_step[id(own[name])] = (*by_step.get(id(own[name]), ()), name)
+                by_step[own[name].key] = (*by_step.get(own[name].key, ()), name)
             for names in by_step.values():
                 step = own[names[0]]
                 rows, columns = self._model.shapes[f"{block}.{names[0]}"]
@@ -84,23 +89,25 @@ class Tracing:
         return groups
 
 
-def _group(names: tuple[str, ...], step: Quantize, layout: Layout, feeder: Feeder | None) -> Group:
+def _group(names: tuple[str, ...], step: Treatment, layout: Layout, feeder: Feeder | None) -> Group:
     if not step.scales_channels or layout.has_transform:
         return Group(names, step, layout, step.scales_channels, None)
     if feeder is not None:
         return Group(names, step, layout, True, feeder)
     # For weights alone, scales gain too little to be worth a step at run time, unless asked for.
-    stored = bool(layout.inputs or step.solver.scale)
+    stored = bool(layout.inputs or (step.quantize and step.quantize.solver.scale))
     return Group(names, step, replace(layout, scaled=stored), stored, None)
 
 
-def block_choices(model: StreamedModel, block: str, groups: list[Group]) -> dict[str, Choice]:
+def block_choices(
+    model: StreamedModel, block: str, groups: list[Group], steps: dict[str, Treatment]
+) -> dict[str, Choice]:
     choices = {}
     for group in groups:
         for name in (f"{block}.{name}" for name in group.names):
-            own = group.step.layout(*model.shapes[name])
+            own = steps[name].layout(*model.shapes[name])
             layout = replace(own, scaled=group.layout.scaled, inputs=group.layout.inputs)
-            choices[name] = Choice(group.step, layout, layout.format)
+            choices[name] = Choice(steps[name], layout, layout.format)
     return choices
 
 
@@ -109,34 +116,66 @@ def ignored_modules(model: StreamedModel, recipe: Recipe, example: str) -> set[s
 
 
 def assign_steps(
-    recipe: Recipe, candidates: list[str], ignored: Collection[str]
-) -> dict[str, Quantize]:
-    steps: dict[str, Quantize] = {}
-    for step in recipe.steps:
+    steps: Sequence[S], candidates: list[str], ignored: Collection[str]
+) -> dict[str, S]:
+    found: dict[str, S] = {}
+    for step in steps:
         targets = select(step.targets, candidates, candidates[0]) if step.targets else candidates
-        steps |= dict.fromkeys(targets, step)
-    return {name: steps[name] for name in candidates if name in steps and name not in ignored}
+        found |= dict.fromkeys(targets, step)
+    return {name: found[name] for name in candidates if name in found and name not in ignored}
 
 
-def end_choices(model: StreamedModel, recipe: Recipe, ignored: set[str]) -> dict[str, Choice]:
-    """For the embedding and the head. The head is calibrated whenever the blocks are."""
-    structure, choices = model.structure, {}
+def end_shapes(model: StreamedModel, ignored: Collection[str]) -> dict[str, torch.Size]:
+    """Of the embedding and the head, where they may be compressed. Tied, they are the embedding."""
+    structure = model.structure
     ends = [name for name in (structure.embedding, structure.head) if name]
-    if recipe.embedding_bits == 16 or (structure.tied and ignored.intersection(ends)):
+    if structure.tied and any(name in ignored for name in ends):
         return {}
-    calibrated = [step for step in recipe.steps if step.solver.needs_data]
-    for name in ends[:1] if structure.tied else ends:
-        multiplies = structure.head and (structure.tied or name == structure.head)
-        correction = max((step.error_correction for step in calibrated), default=0)
-        step = Quantize(
-            scheme=f"W{recipe.embedding_bits}A16",
-            method="gptq" if multiplies and calibrated else "rtn",
-            channel_scaling=0,
-            # A tied head is looked up too, so it must stay close to what it was.
-            error_correction=0 if structure.tied else correction,
-            # At 8 bits, a search for scales gains nothing that can be measured.
-            options={"scale_search": recipe.embedding_bits < 8},
+    own = [name for name in (ends[:1] if structure.tied else ends) if name not in ignored]
+    return {name: matrix_of(model.module.get_submodule(name)).shape for name in own}
+
+
+def multiplies(structure: Structure, end: str) -> bool:
+    return bool(structure.head and (structure.tied or end == structure.head))
+
+
+def treatments(
+    model: StreamedModel,
+    recipe: Recipe,
+    candidates: list[str],
+    ignored: Collection[str],
+    factors: Mapping[str, tuple[Decompose, Factors]],
+) -> dict[str, Treatment]:
+    """Of the projections and the ends that change."""
+    quantize = assign_steps(recipe.of(Quantize), candidates, ignored)
+    sparse = assign_steps([step for step in recipe.of(Prune) if step.pattern], candidates, ignored)
+    ends = end_shapes(model, ignored)
+    quantize |= {end: step for end in ends if (step := _end_step(model.structure, recipe, end))}
+    return {
+        name: Treatment(
+            model.dtype_of(f"{name}.weight"),
+            quantize.get(name),
+            sparse.get(name),
+            *factors.get(name, (None, None)),
         )
-        layout = step.layout(*matrix_of(model.module.get_submodule(name)).shape)
-        choices[name] = Choice(step, layout, layout.format)
-    return {name: choice for name, choice in choices.items() if name not in ignored}
+        for name in (*candidates, *ends)
+        if name in quantize or name in sparse or name in factors
+    }
+
+
+def _end_step(structure: Structure, recipe: Recipe, end: str) -> Quantize | None:
+    """The head is calibrated whenever the blocks are."""
+    own = recipe.embedding if end == structure.embedding else recipe.head
+    if own is not None or recipe.embedding_bits in (None, 16):
+        return own
+    calibrated = [step for step in recipe.of(Quantize) if step.solver.needs_data]
+    correction = max((step.error_correction for step in calibrated), default=0)
+    return Quantize(
+        scheme=f"W{recipe.embedding_bits}A16",
+        method="gptq" if multiplies(structure, end) and calibrated else "rtn",
+        channel_scaling=0,
+        # A tied head is looked up too, so it must stay close to what it was.
+        error_correction=0 if structure.tied else correction,
+        # At 8 bits, a search for scales gains nothing that can be measured.
+        options={"scale_search": recipe.embedding_bits != 8},
+    )

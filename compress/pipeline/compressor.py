@@ -5,19 +5,21 @@ from dataclasses import replace
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from compress.checkpoint.report import Layer
 from compress.checkpoint.shards import shard_name
 from compress.display import log, progress
-from compress.formats import Tensors
-from compress.models.replay import Call, Recorder
+from compress.formats import Tensors, Weight
+from compress.models.replay import Recorder
 from compress.models.source import Source
 from compress.models.streaming import StreamedModel
+from compress.models.streams import Streams
 from compress.models.structure import matrix_of
+from compress.models.walk import Entry
 from compress.pipeline.calibrate import BlockCalibration
-from compress.pipeline.choices import Choice, Group
+from compress.pipeline.choices import Choice, Group, multiplies
 from compress.pipeline.fronts import needs_profile, settle_fronts
 from compress.pipeline.plan import Part, Plan
 from compress.pipeline.solving import Solved, naming_overflow, solve_group, solve_in_slabs
-from compress.pipeline.streams import Streams, Tape
 from compress.pipeline.workspace import Workspace
 from compress.solve import Front, Statistics
 
@@ -37,9 +39,8 @@ class Compressor:
         self._plan, self._batches, self._workspace = plan, batches, workspace
         self._model = StreamedModel(source, plan.device)
         self._model.fuse_experts_without(plan.formats)
-        self._calls: list[list[Call]] = []  # By batch, then block.
-        steps = plan.recipe.steps
-        self._corrects = any(step.solver.needs_data and step.error_correction for step in steps)
+        self._entry = Entry(self._model, batches)
+        self._corrects = any(c.step.error_correction for p in plan.parts for c in p.packed.values())
 
     def run(self, label: str = "Compressing") -> None:
         (outside, *blocks), done = self._plan.parts, self._workspace.parts_done
@@ -60,38 +61,26 @@ class Compressor:
         """Runs the windows up to the first block."""
         model, embedding = self._model, self._plan.structure.embedding
         tensors, streams = model.read(None), self._streams(0)
-        self._load_outside(tensors)
-        self._calls = self._enter(streams.original if fresh else None)
-        if fresh and embedding in part.packed:
+        self._entry.load_outside(tensors)
+        self._entry.enter(*[streams.original] * fresh)
+        choice = part.packed.get(embedding or "")
+        if fresh and embedding and choice and choice.step.quantize and choice.layout.stacks:
             # A tied embedding is settled with the head. Until then, plain rounding stands in.
-            choice = part.packed[embedding]
-            plain = replace(choice, step=choice.step.model_copy(update={"method": "rtn"}))
-            model.load_embedding(self._solve_end(embedding, plain, tensors).weight)
+            step = replace(
+                choice.step, quantize=choice.step.quantize.model_copy(update={"method": "rtn"})
+            )
+            model.load_embedding(
+                self._solve_end(embedding, replace(choice, step=step), tensors).weight
+            )
         if fresh:
-            self._enter(streams.compressed)
+            self._entry.enter(streams.compressed)
         if embedding:
             model.free(embedding)
-
-    def _load_outside(self, tensors: Tensors) -> None:
-        structure = self._plan.structure
-        ends = {f"{structure.embedding}.weight", f"{structure.head}.weight"}
-        self._model.load({name: tensor for name, tensor in tensors.items() if name not in ends})
-        if structure.embedding:
-            self._model.load_embedding(tensors[f"{structure.embedding}.weight"])
-
-    def _enter(self, tape: Tape | None) -> list[list[Call]]:
-        record = Recorder(self._model.module, self._plan.structure.blocks)
-        calls = []
-        for index, batch in enumerate(self._batches):
-            hidden, by_block = record(batch.to(self._model.device))
-            calls.append(by_block)
-            if tape is not None:
-                tape[index] = hidden
-        return calls
 
     def _compress_block(self, index: int, part: Part) -> None:
         model, block = self._model, str(part.block)
         tensors = model.read(block)
+        exact = self._exact(part, tensors)
         model.load(tensors)
         for name in part.packed:  # The loaded copy is enough.
             tensors[f"{name}.weight"] = tensors[f"{name}.weight"].new_empty(0)
@@ -102,12 +91,12 @@ class Compressor:
             solved = {}
             for group in part.groups:
                 solved |= self._solve(part, group, fronts[group], None)
-        self._write(index + 1, tensors | changed, solved)
+        self._write(index + 1, tensors | changed, solved | exact)
         model.free(block)
 
     def _solve_calibrated(self, index: int, part: Part) -> tuple[dict[str, Solved], Tensors]:
         model, block = self._model, str(part.block)
-        calls, outputs = [by_block[index] for by_block in self._calls], self._streams(index + 1)
+        calls, outputs = self._entry.calls(index), self._streams(index + 1)
         groups = {
             stage: [g for g in part.groups if any(g.names[0] in unit for unit in stage.units)]
             for stage in part.stages
@@ -118,7 +107,7 @@ class Compressor:
         fronts, changed = settle_fronts(model, block, part.groups, profiles)
 
         def with_data(group: Group) -> bool:
-            return group.step.solver.needs_data
+            return group.step.needs_statistics
 
         if self._corrects:
             corrected = [
@@ -143,14 +132,17 @@ class Compressor:
     ) -> dict[str, Solved]:
         names = [f"{part.block}.{name}" for name in group.names]
         matrices = {name: matrix_of(self._model.module.get_submodule(name)) for name in names}
-        return solve_group(matrices, part.packed, front, statistics)
+        return solve_group(matrices, part.packed, front, statistics, self._plan.row_weights)
 
     def _compress_outside(self, part: Part) -> None:
-        tensors, solved = self._model.read(None), {}
+        tensors = self._model.read(None)
+        solved = self._exact(part, tensors)
         for name, choice in part.packed.items():
+            if name in solved:
+                continue
             statistics = None
-            if choice.step.needs_data:
-                self._load_outside(tensors)
+            if choice.step.needs_data and multiplies(self._plan.structure, name):
+                self._entry.load_outside(tensors)
                 with naming_overflow(name):
                     statistics = self._head_statistics(choice)
             solved[name] = self._solve_end(name, choice, tensors, statistics)
@@ -168,16 +160,29 @@ class Compressor:
             if choice.step.error_correction:
                 error = record.input_of(head, ids, streams.original[index]) - x
             statistics.add(x, error)
-        statistics.finish(identity=LOOKUP_WEIGHT * structure.tied)
+        statistics.finish(identity=(self._plan.lookup_weight or LOOKUP_WEIGHT) * structure.tied)
         return statistics
 
     def _solve_end(
         self, name: str, choice: Choice, tensors: Tensors, statistics: Statistics | None = None
     ) -> Solved:
+        matrix, device = self._matrix(name, tensors), self._model.device
+        return solve_in_slabs(name, matrix, choice, device, statistics, self._plan.row_weights)
+
+    def _exact(self, part: Part, tensors: Tensors) -> dict[str, Solved]:
+        """The weights that keep the source's own bits."""
+        return {
+            name: Solved(
+                Weight(choice.format, {"values": self._matrix(name, tensors)}),
+                Layer(name=name, error=0),
+            )
+            for name, choice in part.packed.items()
+            if choice.step.is_exact
+        }
+
+    def _matrix(self, name: str, tensors: Tensors) -> torch.Tensor:
         matrix = tensors[f"{name}.weight"]
-        if isinstance(self._model.module.get_submodule(name), Conv1D):
-            matrix = matrix.T
-        return solve_in_slabs(name, matrix, choice, self._model.device, statistics)
+        return matrix.T if isinstance(self._model.module.get_submodule(name), Conv1D) else matrix
 
     def _streams(self, block: int) -> Streams:
         return Streams.at(self._workspace.streams(block), self._model.device)

@@ -10,8 +10,7 @@ from compress.models.streaming import StreamedModel
 from compress.models.structure import matrix_of
 from compress.pipeline.choices import Group
 from compress.pipeline.solving import naming_overflow
-from compress.solve import Channels, Front, Profile
-from compress.solve.channels import balancing_scales
+from compress.solve import Front, Profile
 
 
 def needs_profile(group: Group) -> bool:
@@ -31,7 +30,7 @@ def settle_fronts(
 
     # A group comes before the one that it feeds, and so chooses before its rows are scaled.
     for group in groups:
-        layout, method, options = group.layout, group.step.solver, group.step.method_options()
+        layout = group.layout
         if not (group.scaled or layout.has_transform or group in profiles):
             fronts[group] = Front(inputs=layout.inputs)
             continue
@@ -39,22 +38,16 @@ def settle_fronts(
         weight = torch.cat([matrix_of(member) for member in members])
         with naming_overflow(f"{block}.{group.names[0]}"):
             channels = profiles.get(group, Profile(weight.shape[1], weight.device)).channels(weight)
-        layout, scales, order = layout.with_rows(len(weight)), _scales(group, channels), None
+        layout = layout.with_rows(len(weight))
+        scales = group.step.scales(channels, layout, group.scaled)
         if group.feeder:
             scales = group.feeder.fold(module, scales, dtype_of)
             for member in members:
                 scale_matrix(member, 1 / scales)
             vectors = module.get_submodule(group.feeder.name).named_parameters(group.feeder.name)
             changed |= {f"{block}.{n}": p.to(dtype_of(n)) for n, p in vectors if p.ndim == 1}
-        if method.arrange:
-            order, layout = method.arrange(channels.scaled(scales), layout, options)
+        order = None
+        if layout.permuted:
+            order, layout = group.step.arrange(channels.scaled(scales), layout)
         fronts[group] = Front.of(layout, channels, scales, order)
     return fronts, changed
-
-
-def _scales(group: Group, channels: Channels) -> torch.Tensor:
-    step = group.step
-    if step.solver.scale:
-        layout = group.layout.with_rows(len(channels.weight))
-        return step.solver.scale(channels, layout, step.method_options())
-    return balancing_scales(channels, step.channel_scaling if group.scaled else 0)

@@ -9,9 +9,9 @@ import torch
 from compress.checkpoint.loading import load_any
 from compress.models import hub
 from compress.models.source import Source
-from compress.pipeline.assemble import assemble
+from compress.pipeline.assemble import Draft, assemble
 from compress.pipeline.compressor import Compressor
-from compress.pipeline.plan import Plan, make_plan
+from compress.pipeline.plan import Outline, make_plan
 from compress.pipeline.workspace import Workspace
 from compress.recipe import Quantize, Recipe
 from compress.text.written import write_windows
@@ -24,21 +24,22 @@ COPY = Recipe(
 )
 
 
-def own_windows(source: Source, plan: Plan, workspace: Workspace) -> list[torch.Tensor]:
+def own_windows(
+    source: Source, recipe: Recipe, device: torch.device, workspace: Workspace
+) -> list[torch.Tensor]:
     kept = workspace.folder / "windows.npy"
     if not kept.exists():
-        folder = workspace.folder / "copy"
-        copy = Workspace(folder, folder / "output", workspace.state.identity)
-        copy_plan = make_plan(source, COPY, plan.device, has_text=False)
+        copy, copy_plan = workspace.part("copy"), make_plan(Outline(source, COPY), COPY, device)
         Compressor(source, copy_plan, [], copy).run("Making a copy to write the calibration text")
-        assemble(source, copy_plan, copy, tokens=0)
+        assemble(Draft(source, copy_plan, copy.staged, copy.state.shards, copy.state.layers))
 
-        location, calibration = hub.Location(copy.staged), plan.recipe.calibration
-        dtype = torch.float32 if plan.device.type == "cpu" else None
-        model = load_any(location, dtype, plan.device, source.trust_remote_code)
-        assert calibration.samples and calibration.seq_len  # noqa: PT018
+        folder = copy.folder
+        dtype = torch.float32 if device.type == "cpu" else None
+        model = load_any(hub.Location(copy.staged), dtype, device, source.trust_remote_code)
+        samples, seq_len = recipe.calibration.samples, recipe.calibration.seq_len
+        assert samples and seq_len  # noqa: PT018
         windows = write_windows(
-            model, source.tokenizer, calibration.samples, calibration.seq_len, plan.recipe.seed
+            model, source.tokenizer, samples + recipe.held_out, seq_len, recipe.seed
         )
         del model
         gc.collect()

@@ -5,8 +5,9 @@ import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,20 +15,19 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from compress.checkpoint.manifest import read_manifest
 from compress.checkpoint.originals import remember_original
-from compress.checkpoint.output import Output
+from compress.checkpoint.output import Output, existing_ancestor
 from compress.checkpoint.report import Report
-from compress.display import Table, Tabular, duration, log
+from compress.display import Table, Tabular, duration, log, size
 from compress.errors import CompressError
 from compress.eval.overlap import remember_calibration
 from compress.models.device import choose_device
-from compress.models.source import Source, open_source
+from compress.models.source import open_source
 from compress.models.streaming import StreamedModel
-from compress.pipeline.assemble import VERSION, assemble
-from compress.pipeline.cache import calibrate_cache
-from compress.pipeline.compressor import Compressor
+from compress.pipeline.assemble import VERSION, Draft, assemble
+from compress.pipeline.execute import Execution
 from compress.pipeline.own_text import own_windows
-from compress.pipeline.plan import Plan, make_plan
-from compress.pipeline.streams import in_batches
+from compress.pipeline.plan import Plan
+from compress.pipeline.planner import Planner
 from compress.pipeline.workspace import Workspace
 from compress.recipe import make_recipe
 from compress.text.documents import TextSource, documents
@@ -60,13 +60,21 @@ class Result(Tabular):
         text = f"{tokens:,} tokens" + ", written by the model" * self.plan.writes_own_text
         facts = [
             ("Written to", str(self.path)),
-            *self.plan.size_facts(),
+            *self.plan.size_facts(self.report),
             ("Calibration", text if tokens else "none"),
             ("Time", duration(self.seconds)),
         ]
+        recovery, recovery_notes = self.report.recovery, []
+        if recovery:
+            facts.append(
+                ("Held-out KL", f"{recovery.kl:.3g}, from {recovery.kl_before:.3g} untrained")
+            )
+            recovery_notes = recovery.notes
+        elif self.report.held_out_kl is not None:
+            facts.append(("Held-out KL", f"{self.report.held_out_kl:.3g}"))
         counts = Counter(note for layer in self.report.layers for note in layer.notes)
         notes = [f"In {count} layer{'s' * (count > 1)}, {note}." for note, count in counts.items()]
-        return [Table(None, facts, self.plan.notes + notes)]
+        return [Table(None, facts, self.plan.notes + recovery_notes + notes)]
 
 
 def run(
@@ -77,9 +85,18 @@ def run(
     method: str | None = None,
     group_size: int | None = None,
     rotate: bool = False,
+    prune: str | Sequence[str] = (),
+    decompose: str | None = None,
+    entropy: bool = False,
     kv: str | None = None,
+    target_size: int | str | None = None,
+    target_bits: float | None = None,
+    target_memory: int | str | None = None,
+    context: int | None = None,
+    max_kl: float | None = None,
     embedding_bits: int | None = None,
     effort: str | None = None,
+    minutes: float | None = None,
     calib: TextSource | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
@@ -106,7 +123,18 @@ def run(
         method=method,
         group_size=group_size,
         rotate=rotate,
+        prune=prune or (),
+        decompose=decompose,
+        entropy=entropy,
         kv=kv,
+        target={
+            "size": target_size,
+            "bits": target_bits,
+            "memory": target_memory,
+            "context": context,
+            "max_kl": max_kl,
+        },
+        minutes=minutes,
         effort=effort,
         ignore=ignore,
         embedding_bits=embedding_bits,
@@ -119,7 +147,7 @@ def run(
     local = Path(model).expanduser() if isinstance(model, str | os.PathLike) else None
     target.check(local, overwrite)
 
-    def planned(download: bool) -> tuple[Source, Plan]:
+    def planned(download: bool) -> Planner:
         source = open_source(
             model,
             tokenizer=tokenizer,
@@ -127,31 +155,37 @@ def run(
             trust_remote_code=trust_remote_code,
             download=download,
         )
-        return source, make_plan(source, steps, chosen_device, has_text=calib is not None)
+        return Planner(source, steps, chosen_device, has_text=calib is not None)
 
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(steps.seed)
         # Mistakes show before the weights are downloaded.
-        source, plan = planned(download=False)
-        windows = _given_windows(source, plan, calib)
-        if dry_run:
+        planner = planned(download=False)
+        plan, windows = planner.plan(), _given_windows(planner, calib)
+        if dry_run and not (planner.fitting and planner.needs_survey):
             return Result(plan)
         plan.needs.check_memory_to_write_text()
         with target.claimed():
-            if not source.weights.present:
-                source, plan = planned(download=True)
+            if not planner.source.weights.present:
+                planner = planned(download=True)
             target.check(local, overwrite)
-            plan, report = _execute(source, plan, windows, target)
+            if not target.work.exists():
+                target.check_space(plan.weight_bytes, plan.needs.scratch)
+            if dry_run:
+                return Result(_surveyed(planner, windows, target))
+            draft, report = _execute(planner, windows, target)
         remember_calibration(read_manifest(target.path), calib, windows)
-    return Result(plan, target.path, report, time.monotonic() - started)
+    return Result(draft.plan, target.path, report, time.monotonic() - started)
 
 
-def _given_windows(source: Source, plan: Plan, calib: TextSource | None) -> list[torch.Tensor]:
-    samples, seq_len = plan.recipe.calibration.samples, plan.recipe.calibration.seq_len
-    if calib is None or not (plan.recipe.needs_data and samples and seq_len):
+def _given_windows(planner: Planner, calib: TextSource | None) -> list[torch.Tensor]:
+    source, recipe = planner.source, planner.recipe
+    samples, seq_len = recipe.calibration.samples, recipe.calibration.seq_len
+    if calib is None or not (recipe.needs_data and samples and seq_len):
         return []
+    samples += recipe.held_out
     texts = documents(calib, source.tokenizer)
-    windows = calibration_windows(texts, source.tokenizer, samples, seq_len, plan.recipe.seed)
+    windows = calibration_windows(texts, source.tokenizer, samples, seq_len, recipe.seed)
     ids, known = torch.cat(windows), source.config.get_text_config().vocab_size
     if ids.min() < 0 or ids.max() >= known:
         raise CompressError(
@@ -162,37 +196,46 @@ def _given_windows(source: Source, plan: Plan, calib: TextSource | None) -> list
     return windows
 
 
-def _execute(
-    source: Source, plan: Plan, windows: list[torch.Tensor], target: Output
-) -> tuple[Plan, Report]:
-    if not target.work.exists():
-        target.check_space(plan.weight_bytes, plan.needs.scratch)
-    StreamedModel(source, torch.device("cpu")).check_finite()
-    workspace = Workspace(target.work, target.staged, _identity(source, plan, windows))
+def _start(planner: Planner, windows: list[torch.Tensor], workspace: Workspace) -> Execution:
+    if planner.writes_own_text:
+        windows = own_windows(planner.source, planner.recipe, planner.device, workspace)
+    return Execution(planner, windows, workspace)
+
+
+def _surveyed(planner: Planner, windows: list[torch.Tensor], target: Output) -> Plan:
+    """A target's choices need the survey, which the real run then finds in the cache."""
+    assert planner.fitting
+    with TemporaryDirectory(dir=existing_ancestor(target.work)) as scratch:
+        workspace = Workspace(Path(scratch) / "work", Path(scratch) / "work" / "output", "")
+        plan = _start(planner, windows, workspace).planned()
+    return replace(plan, curve=planner.fitting.curve(plan))
+
+
+def _execute(planner: Planner, windows: list[torch.Tensor], target: Output) -> tuple[Draft, Report]:
+    source, recipe = planner.source, planner.recipe
+    if recipe.steps or recipe.target or not recipe.entropy:  # The coder keeps any bits.
+        StreamedModel(source, torch.device("cpu")).check_finite()
+    workspace = Workspace(target.work, target.staged, _identity(planner, windows))
     try:
-        if plan.writes_own_text:
-            windows = own_windows(source, plan, workspace)
-        batches = in_batches(windows) if plan.recipe.calibrates_weights else []
-        Compressor(source, plan, batches, workspace).run()
+        draft = _start(planner, windows, workspace).run()
+        manifest, report = assemble(draft)
+        if recipe.target and recipe.target.size and report.weight_bytes > recipe.target.size:
+            raise CompressError(
+                f"the coder's tables make it {size(report.weight_bytes)}: raise --target-size"
+            )
     except CompressError:  # The same command would only fail again.
         workspace.discard()
         raise
-    plan = plan.resolved(workspace.state.formats)
-    tokens = sum(map(len, windows))
-    manifest, report = assemble(source, plan, workspace, tokens)
-    if plan.recipe.calibrates_cache:
-        checksum = calibrate_cache(source, plan, workspace, windows)
-        manifest, report = assemble(source, plan, workspace, tokens, checksum)
     target.publish()
     if source.location is not None and source.location.name is None:
         remember_original(manifest, source.location.folder)
-    return plan, report
+    return draft, report
 
 
-def _identity(source: Source, plan: Plan, windows: list[torch.Tensor]) -> str:
+def _identity(planner: Planner, windows: list[torch.Tensor]) -> str:
     facts = (
-        *(VERSION, torch.__version__, plan.device.type, plan.recipe.to_yaml()),
-        *(source.weights.fingerprint(), source.config.to_json_string()),
+        *(VERSION, torch.__version__, planner.device.type, planner.recipe.to_yaml()),
+        *(planner.source.weights.fingerprint(), planner.source.config.to_json_string()),
         [window.tolist() for window in windows],
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,7 +11,6 @@ from compress.errors import CompressError
 from compress.formats import Weight
 from compress.pipeline.choices import Choice
 from compress.solve import Front, Problem, Statistics
-from compress.solve.compose import solve_layout
 
 ERROR_SAMPLES = 128  # Rows from which a layer's error is estimated.
 SLAB_VALUES = 1 << 23  # Of the embedding and the head.
@@ -39,6 +38,7 @@ def solve_group(
     choices: Mapping[str, Choice],
     front: Front,
     statistics: Statistics | None,
+    rows: Mapping[str, torch.Tensor],
 ) -> dict[str, Solved]:
     """Where their format allows it, the projections are solved as one taller matrix."""
     first = next(iter(matrices))
@@ -46,9 +46,9 @@ def solve_group(
         if statistics is not None:
             statistics.finish()
         if choices[first].layout.stacks:
-            return _solve(matrices, choices[first], front, statistics)
+            return _solve(matrices, choices[first], front, statistics, rows)
         return {
-            name: _solve({name: matrix}, choices[name], front, statistics)[name]
+            name: _solve({name: matrix}, choices[name], front, statistics, rows)[name]
             for name, matrix in matrices.items()
         }
 
@@ -59,11 +59,15 @@ def solve_in_slabs(
     choice: Choice,
     device: torch.device,
     statistics: Statistics | None = None,
+    row_weights: Mapping[str, torch.Tensor] | None = None,
 ) -> Solved:
     """For the embedding and the head, which can be too large to widen at once."""
     with naming_overflow(name):
+        if not choice.layout.stacks:
+            whole = {name: matrix.to(device, torch.float32)}
+            return _solve(whole, choice, Front(), statistics, row_weights or {})[name]
         parts = [
-            _solve({name: matrix[rows].to(device, torch.float32)}, choice, Front(), statistics)[
+            _solve({name: matrix[rows].to(device, torch.float32)}, choice, Front(), statistics, {})[
                 name
             ]
             for rows in choice.format.slabs(SLAB_VALUES)
@@ -78,6 +82,7 @@ def _solve(
     choice: Choice,
     front: Front,
     statistics: Statistics | None,
+    rows: Mapping[str, torch.Tensor],
 ) -> dict[str, Solved]:
     step = choice.step
     stacked = torch.cat(list(matrices.values()))
@@ -85,12 +90,11 @@ def _solve(
         problem = statistics.problem(stacked, step.error_correction)
     else:
         problem = Problem(stacked)
+    if step.weighs_rows and all(name in rows for name in matrices):
+        problem = replace(problem, row_weights=torch.cat([rows[n] for n in matrices]).to(stacked))
     layout = choice.layout.with_rows(len(stacked))
     del stacked
-    options = step.method_options()
-    weight = solve_layout(
-        problem, layout, front, lambda posed: step.solver.solve(posed, layout.leaf, options)
-    )
+    weight = step.solve(problem, layout, front)
 
     solved, start = {}, 0
     for name, matrix in matrices.items():

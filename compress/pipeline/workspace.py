@@ -43,6 +43,10 @@ class Workspace:
             pass
         return None
 
+    def part(self, name: str) -> "Workspace":
+        """For a pass whose result is not the run's own."""
+        return Workspace(self.folder / name, self.folder / name / "output", self.state.identity)
+
     @property
     def parts_done(self) -> int:
         return len(self.state.shards)

@@ -1,7 +1,23 @@
 """What the user asks for."""
 
+from compress.recipe.decompose import Decompose
+from compress.recipe.flags import make_recipe
+from compress.recipe.prune import Prune
 from compress.recipe.quantize import Quantize
-from compress.recipe.recipe import Calibration, Recipe, make_recipe
+from compress.recipe.recipe import Calibration, Recipe
+from compress.recipe.recover import Recover
 from compress.recipe.schemes import Scheme, find_scheme
+from compress.recipe.target import Target
 
-__all__ = ["Calibration", "Quantize", "Recipe", "Scheme", "find_scheme", "make_recipe"]
+__all__ = [
+    "Calibration",
+    "Decompose",
+    "Prune",
+    "Quantize",
+    "Recipe",
+    "Recover",
+    "Scheme",
+    "Target",
+    "find_scheme",
+    "make_recipe",
+]

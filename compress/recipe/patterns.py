@@ -24,8 +24,11 @@ def matches(pattern: str, name: str) -> bool:
 def select(patterns: Iterable[str], names: Iterable[str], example: str) -> set[str]:
     """The names that any pattern matches. A pattern that matches none is a mistake."""
     names, chosen = list(names), set[str]()
+    leaves = set(names) - {name.rpartition(".")[0] for name in names}
+    leaves = {name for name in leaves if "." in name}
     for pattern in patterns:
-        found = {name for name in names if matches(pattern, name)}
+        # A recipe may name every module in full.
+        found = {pattern} if pattern in leaves else {n for n in names if matches(pattern, n)}
         if not found:
             raise CompressError(
                 f"the pattern {pattern!r} matches no module: names look like {example}"

@@ -5,7 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-import compress.quant  # noqa: F401  (registers the built-in methods)
+import compress.decompose
+import compress.entropy
+import compress.quant  # noqa: F401  (these three register the built-in methods)
 from compress.errors import CompressError
 from compress.recipe.schemes import BY_ROW, Scheme, all_schemes, find_scheme
 from compress.recipe.section import Patterns, Section, plain_key
@@ -36,7 +38,8 @@ class Quantize(Section):
         scheme = find_scheme(str(given.get("scheme", method.scheme)))
         scaling = max(scheme.channel_scaling, BEFORE_ROTATION if given.get("rotate") else 0)
         takes_scaling = method.needs_data and not method.scale
-        return {"scheme": scheme.name, "channel_scaling": scaling if takes_scaling else 0}
+        usual = {"scheme": scheme.name, "channel_scaling": scaling if takes_scaling else 0}
+        return usual | dict(method.defaults or {})
 
     @field_validator("scheme")
     @classmethod
@@ -74,7 +77,9 @@ class Quantize(Section):
     def _goes_together(self) -> Self:
         if self.channel_scaling and self.solver.scale:
             raise ValueError(f"{self.method} has its own channel scales: leave out channel_scaling")
-        self.layout(*TYPICAL_SHAPE)
+        layout = self.layout(*TYPICAL_SHAPE)
+        if layout.coded_bits and (self.rotate or self.low_rank):
+            raise ValueError(f"{self.method} has its own steps for each column: leave out the rest")
         return self
 
     @property

@@ -1,22 +1,50 @@
-"""A recipe is an ordered list of steps. The flags are shorthand for one."""
+"""A recipe is a list of steps. They apply in the order prune, decompose, quantize, recover."""
 
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from compress.errors import CompressError, first_line, unknown
+from compress.errors import unknown
 from compress.kv import Spec
-from compress.recipe.quantize import Quantize
+from compress.recipe.decompose import Decompose
+from compress.recipe.prune import Prune
+from compress.recipe.quantize import TYPICAL_SHAPE, Quantize
+from compress.recipe.recover import Recover
 from compress.recipe.section import Patterns, Section, plain_key
-from compress.solve import METHODS
+from compress.recipe.target import Target
 
 VERSION = 1
-EFFORTS = {"fast": "rtn", "balanced": "gptq"}  # With the method that each stands for.
-LARGEST_FILE = 1 << 24
+HELD_OUT_SHARE = 8  # One window in this many more.
+
+Step = Quantize | Prune | Decompose | Recover
+KINDS: dict[str, type[Step]] = {
+    "quantize": Quantize,
+    "prune": Prune,
+    "decompose": Decompose,
+    "recover": Recover,
+}
+S = TypeVar("S", bound=Step)
+
+
+def _kind_of(given: object) -> str:
+    if not isinstance(given, Mapping):
+        return getattr(given, "kind", "quantize")
+    fields = {plain_key(key): value for key, value in given.items()}
+    named = next((kind for kind in ("prune", "decompose") if kind in fields), "quantize")
+    return plain_key(fields.get("kind") or named)
+
+
+def _step(given: object) -> Step:
+    """`prune: 2:4` is short for a kind and a spec."""
+    kind = _kind_of(given)
+    if kind not in KINDS:
+        raise unknown("kind of step", kind, KINDS)
+    if isinstance(given, Mapping):
+        fields = {"spec" if plain_key(k) == kind else plain_key(k): v for k, v in given.items()}
+        given = fields | {"kind": kind}
+    return KINDS[kind].model_validate(given)
 
 
 class Calibration(Section):
@@ -28,12 +56,25 @@ class Calibration(Section):
 
 class Recipe(Section):
     version: int = VERSION
-    steps: tuple[Quantize, ...] = ()  # Where several match, the last one holds.
+    # Where several of a kind match a matrix, the last one holds.
+    steps: tuple[Annotated[Step, BeforeValidator(_step)], ...] = ()
+    target: Target | None = None
     ignore: Patterns = ()
-    embedding_bits: Literal[4, 6, 8, 16] = 8
+    embedding_bits: Literal[4, 6, 8, 16] | None = None  # None leaves it to the target.
+    embedding: Quantize | None = None  # These two take the place of `embedding_bits`.
+    head: Quantize | None = None
+    entropy: bool = False
     kv: str | None = None
     calibration: Calibration = Calibration()
     seed: int = Field(default=0, ge=0, lt=1 << 63)
+
+    @classmethod
+    def _defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if "target" in given:
+            return {"embedding_bits": Target.model_validate(given["target"]).bits and 8}
+        steps = given.get("steps")
+        kinds = map(_kind_of, steps) if isinstance(steps, list | tuple) else ()
+        return {"embedding_bits": 8 if "quantize" in kinds else 16}
 
     @field_validator("version")
     @classmethod
@@ -42,24 +83,58 @@ class Recipe(Section):
             raise ValueError(f"this release reads version {VERSION}: upgrade compress-toolkit")
         return version
 
-    @classmethod
-    def _defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {} if given.get("steps") else {"embedding_bits": 16}
-
     @field_validator("kv")
     @classmethod
     def _known_cache(cls, spec: str) -> str:
         return str(Spec.parse(spec))
 
     @model_validator(mode="after")
-    def _does_something(self) -> Self:
-        if not (self.steps or self.kv):
+    def _goes_together(self) -> Self:
+        kinds = [step.what for step in self.trims] + ["recover"] * len(self.of(Recover))
+        by_matrix = len(self.steps) > len(kinds)
+        if not (
+            self.steps or self.target or self.entropy or self.kv or self.embedding or self.head
+        ):
             raise ValueError("steps: there must be at least one")
+        if twice := [kind for kind in kinds if kinds.count(kind) > 1]:
+            raise ValueError(f"{twice[0]} is asked for twice: keep one")
+        if self.recovery and not (by_matrix or self.trims or self.target):
+            raise ValueError("nothing is lost, so there is nothing to recover: drop --effort best")
+        if self.target and by_matrix:
+            raise ValueError(
+                "a target chooses each matrix's form: give no scheme, sparsity or ranks"
+            )
+        if self.target and self.entropy and (self.target.bits or 0) > 8:
+            raise ValueError("with --entropy, --target-bits is from 2 to 8")
+        for step in self.quantizers:
+            if step.layout(*TYPICAL_SHAPE).coded_bits and not self.entropy:
+                raise ValueError(f"{step.method} leaves the bits to the coder: add --entropy")
+            if step.method == "bitstack" and self.recovery:
+                raise ValueError("training would fit a stack to one size: drop --effort best")
         return self
+
+    def of(self, kind: type[S]) -> list[S]:
+        return [step for step in self.steps if isinstance(step, kind)]
+
+    @property
+    def quantizers(self) -> list[Quantize]:
+        return self.of(Quantize) + [step for step in (self.embedding, self.head) if step]
+
+    @property
+    def trims(self) -> list[Prune]:
+        """The steps that change the model's shapes."""
+        return [step for step in self.of(Prune) if step.pattern is None]
+
+    @property
+    def recovery(self) -> Recover | None:
+        return next(iter(self.of(Recover)), None)
 
     @property
     def calibrates_weights(self) -> bool:
-        return any(step.needs_data for step in self.steps)
+        steps = [*self.steps, *self.quantizers]
+        return any(step.needs_data for step in steps) or bool(
+            self.target and self.target.calibrated
+        )
 
     @property
     def calibrates_cache(self) -> bool:
@@ -68,6 +143,12 @@ class Recipe(Section):
     @property
     def needs_data(self) -> bool:
         return self.calibrates_weights or self.calibrates_cache
+
+    @property
+    def held_out(self) -> int:
+        """The further windows that results are checked on."""
+        checks = self.recovery or (self.target and self.target.max_kl)
+        return max(2, (self.calibration.samples or 0) // HELD_OUT_SHARE) if checks else 0
 
     def with_calibration(self, samples: int, seq_len: int) -> Self:
         return self.model_copy(
@@ -79,94 +160,3 @@ class Recipe(Section):
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_dict(), sort_keys=False)
-
-
-def make_recipe(
-    recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    *,
-    scheme: str | None = None,
-    method: str | None = None,
-    group_size: int | None = None,
-    rotate: bool = False,
-    kv: str | None = None,
-    effort: str | None = None,
-    ignore: str | Sequence[str] = (),
-    embedding_bits: int | None = None,
-    samples: int | None = None,
-    seq_len: int | None = None,
-    seed: int | None = None,
-) -> Recipe:
-    """The recipe that the flags stand for. Those that are not about a step override a file's."""
-    quantizes = kv is None or any([scheme, method, group_size, rotate])
-    method = _method_for(effort, method)
-    step = {"scheme": scheme, "method": method, "group_size": group_size, "rotate": rotate or None}
-    if recipe is None and not quantizes:
-        base = _validated(Recipe, {"kv": kv}, "bad option")
-    elif recipe is None:
-        base = Recipe(steps=(_validated(Quantize, step, "bad option"),))
-        if effort and effort.lower() == "fast" and base.needs_data:
-            raise CompressError(
-                f"{base.steps[0].scheme} has a static scale for its inputs, and --effort fast has "
-                "no data to set it: use --method rtn, or FP8_DYNAMIC, NVFP4A16 or MXFP4"
-            )
-    elif any(value is not None for value in step.values()):
-        raise CompressError(
-            "a recipe has its own steps: put the scheme, method, group size and rotation in it, "
-            "and leave out those options and --effort"
-        )
-    elif isinstance(recipe, Mapping):
-        base = _validated(Recipe, recipe, "bad recipe")
-    else:
-        base = _validated(Recipe, _read(Path(recipe)), f"bad recipe {os.fspath(recipe)}")
-
-    def given(**values: object) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if value is not None}
-
-    merged = base.to_dict() | given(embedding_bits=embedding_bits, kv=kv, seed=seed)
-    merged["calibration"] |= given(samples=samples, seq_len=seq_len)
-    merged["ignore"] += [ignore] if isinstance(ignore, str) else ignore
-    return _validated(Recipe, merged, "bad option")
-
-
-def _method_for(effort: str | None, method: str | None) -> str | None:
-    if effort is None:
-        return method
-    if effort.lower() not in EFFORTS:
-        raise unknown("effort", effort, EFFORTS)
-    if effort.lower() == "fast" and method and METHODS[method].needs_data:
-        raise CompressError(f"{method} needs data, and --effort fast uses none: drop one of them")
-    return method or EFFORTS[effort.lower()]
-
-
-class _Loader(yaml.SafeLoader):
-    """A forgotten dash joins two steps, and YAML would silently keep the second."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if plain_key(key.value) in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} gives {key.value} twice")
-            seen.add(plain_key(key.value))
-        return node
-
-
-def _read(path: Path) -> object:
-    try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise CompressError(f"{path} is over 16 MB, so it is no recipe: check the path")
-        content = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise CompressError(f"cannot read the recipe {path}: {error.strerror}") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise CompressError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict | list):
-        raise CompressError(f"{path} holds no recipe: it needs a list under `steps:`")
-    return {"steps": content} if isinstance(content, list) else content
-
-
-def _validated(cls: Any, fields: object, context: str) -> Any:
-    try:
-        return cls.model_validate(fields)
-    except ValidationError as error:
-        raise CompressError(f"{context}: {first_line(error)}") from error

@@ -1,9 +1,11 @@
 """What all parts of a recipe share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+
+from compress.errors import unknown
 
 Patterns = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -30,3 +32,17 @@ class Section(BaseModel):
 
 def plain_key(typed: object) -> str:
     return str(typed).strip().lower().replace("-", "_")
+
+
+def named_share(spec: object, what: str, names: Iterable[str], example: str) -> tuple[str, float]:
+    """Reads `name:0.25` or `name:25%`."""
+    name, _, number = (part.strip().lower() for part in str(spec).replace("=", ":").partition(":"))
+    if name not in names:
+        raise ValueError(f"{unknown(what, name, sorted(names))}, as in {example}")
+    try:
+        share = float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
+    except ValueError:
+        share = 0
+    if not 0 < share < 1:
+        raise ValueError(f"{spec} needs the share to remove, between 0 and 1, as in {name}:0.25")
+    return name, share

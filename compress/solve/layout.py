@@ -28,6 +28,8 @@ class Layout:
     block: int = 1  # Of T's Hadamard transform.
     is_down: bool = False  # It is an MLP's last projection, whose inputs have most outliers.
     is_bound: bool = False  # The method will choose a leaf that is no larger than this.
+    by_matrix: bool = False  # The method fits something to each matrix as a whole.
+    coded_bits: float | None = None  # The most that a weight will take once it is entropy-coded.
 
     @property
     def has_transform(self) -> bool:
@@ -36,7 +38,7 @@ class Layout:
     @property
     def stacks(self) -> bool:
         """Whether projections that share an input can be solved as one taller matrix."""
-        return self.leaf.splits_anywhere and not (self.rank or self.is_bound)
+        return self.leaf.splits_anywhere and not (self.rank or self.is_bound or self.by_matrix)
 
     @property
     def format(self) -> Format:

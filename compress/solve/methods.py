@@ -1,7 +1,7 @@
 """The registry of methods."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, get_type_hints
 
@@ -39,6 +39,8 @@ class Method:
     adapt: Adapt | None = None
     scale: Scale | None = None
     arrange: Arrange | None = None
+    defaults: Mapping[str, Any] | None = None
+    weighs_rows: bool = False
 
     def layout(self, asked: Layout, options: Options) -> Layout | None:
         """What the method makes of a scheme's layout, if they go together."""
@@ -61,6 +63,8 @@ def register_method(
     adapt: Adapt | None = None,
     scale: Scale | None = None,
     arrange: Arrange | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    weighs_rows: bool = False,
 ) -> Callable[[Solver], Solver]:
     """Registers `solve(problem, format, options) -> Weight`.
 
@@ -68,6 +72,7 @@ def register_method(
     is the one that it gets if none is named. In the plan, `adapt` may change the scheme's layout,
     or refuse it with None. Before calibration, `scale` chooses the factors for the input channels,
     and `arrange` their order, along with any count in the layout that depends on them.
+    `defaults` are for the step's own settings. With `weighs_rows`, problems have `row_weights`.
     """
 
     def register(solve: Solver) -> Solver:
@@ -75,7 +80,10 @@ def register_method(
         _, format, options = inspect.signature(solve).parameters
         summary = (inspect.getdoc(solve) or "").partition("\n")[0]
         takes = hints.get(format, Format), hints.get(options, Options)
-        method = Method(name, solve, *takes, needs_data, summary, scheme, adapt, scale, arrange)
+        hooks = adapt, scale, arrange
+        method = Method(
+            name, solve, *takes, needs_data, summary, scheme, *hooks, defaults, weighs_rows
+        )
         METHODS.add(name, method)
         return solve
 

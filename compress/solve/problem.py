@@ -19,6 +19,13 @@ class Problem:
     weight: torch.Tensor  # FP32 [rows, columns], corrected for the error made upstream
     hessian: torch.Tensor | None = None  # [columns, columns], damped; None stands for the identity
     notes: list[str] = field(default_factory=list)  # What the report should say about this solve.
+    # How much an error in each output adds to the model's KL, if a survey has measured it.
+    row_weights: torch.Tensor | None = None
+
+    def row_importance(self) -> torch.Tensor:
+        return (
+            self.weight.new_ones(len(self.weight)) if self.row_weights is None else self.row_weights
+        )
 
     def importance(self) -> torch.Tensor:
         """The diagonal of H."""
@@ -53,7 +60,7 @@ class Problem:
             for side in (hessian, hessian.T):
                 for rows in side.split(256):
                     rows.copy_(transform.apply(rows))
-        return Problem(transform.dual.apply(self.weight), hessian, self.notes)
+        return Problem(transform.dual.apply(self.weight), hessian, self.notes, self.row_weights)
 
     def error(self, approximation: torch.Tensor) -> float:
         """The objective, over that of Ŵ = 0."""

@@ -27,6 +27,7 @@ class Statistics:
         self._input_error: torch.Tensor | None = None  # X̂ᵀ(X − X̂)
         self._drift: torch.Tensor | None = None  # X̂ᵀ drift
         self._notes: list[str] = []
+        self._is_finished = False
 
     def add(
         self,
@@ -42,8 +43,15 @@ class Statistics:
         if drift is not None:
             self._drift = _add_cross(self._drift, x, drift)
 
+    def median(self) -> float:
+        """Of H's diagonal, before it is finished."""
+        return max(1e-20, float(self._moment.diagonal().median()) / max(self.tokens, 1))
+
     def finish(self, identity: float = 0.0) -> None:
         """Turns the sums into the damped H, in place. `identity` adds to the median's share."""
+        if self._is_finished:  # Several groups may share it.
+            return
+        self._is_finished = True
         _mirror_upper(self._moment)
         diagonal = self._moment.div_(max(self.tokens, 1)).diagonal()
         if not diagonal.isfinite().all():

@@ -3,7 +3,7 @@
 from functools import cache
 
 from compress.display import log
-from compress.formats import Format, Node, Weight
+from compress.formats import Format, Masked, Node, Weight
 from compress.kernels.base import Kernel, has_kernels
 from compress.kernels.cpu.extension import native
 from compress.kernels.cpu.integer import IntegerKernel
@@ -20,7 +20,7 @@ def path_of(format: Format) -> str:
     """The arithmetic that most of a format's product is done in."""
     if native is None or not has_kernels(format):
         return "reference"
-    if isinstance(format, Node):
+    if isinstance(format, Node) and not isinstance(format, Masked):
         return path_of(next(iter(format.parts.values())))
     return "integers" if isinstance(format, IntegerKernel.formats) else "floats"
 

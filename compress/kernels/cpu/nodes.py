@@ -2,19 +2,38 @@
 
 from typing import Any
 
-from compress.formats import Product, Rounded, Sum, Transformed, Weight
-from compress.kernels.base import NodeKernel
+from compress.formats import (
+    Integer,
+    Lossless,
+    Masked,
+    Network,
+    Pivoted,
+    Product,
+    Rounded,
+    Sum,
+    Transformed,
+    Weight,
+)
+from compress.kernels.base import LosslessKernel, NodeKernel
 from compress.kernels.cpu.extension import NativeKernel, native
 from compress.kernels.cpu.inputs import native_rounding, native_transform
 from compress.kernels.cpu.integer import IntegerKernel
-from compress.kernels.cpu.tiles import SparseKernel, TileKernel
+from compress.kernels.cpu.tiles import (
+    IntegerTileKernel,
+    ScatteredKernel,
+    SparseKernel,
+    StackKernel,
+    TileKernel,
+)
 
 
 class NativeNodeKernel(NativeKernel, NodeKernel):
-    formats = (Sum, Product, Transformed, Rounded)
+    formats = (Sum, Product, Transformed, Rounded, Masked, Pivoted, Network)
 
     def __init__(self, weight: Weight) -> None:
-        NodeKernel.__init__(self, weight, native_kernel)
+        NodeKernel.__init__(
+            self, weight, _by_rows if isinstance(weight.format, Masked) else native_kernel
+        )
         format, parts = self.format, [part.linear for part in self.parts]
         self.linear: Any
         if isinstance(format, Transformed):
@@ -24,17 +43,41 @@ class NativeNodeKernel(NativeKernel, NodeKernel):
             scale = format.static_scale(self.tensors)
             rounding = native_rounding(format.inputs, format.columns, scale)
             self.linear = native.RoundedLinear(*parts, rounding)
+        elif isinstance(format, Masked):
+            self.tensors["mask"] = self.tensors["mask"].contiguous()
+            self.linear = native.MaskedLinear(
+                *parts, format.columns, self.tensors["mask"].view(-1).numpy()
+            )
+        elif isinstance(format, Pivoted):
+            self.linear = native.PivotedLinear(*parts, self.tensors["order"].tolist())
+        elif isinstance(format, Network):
+            self.linear = native.NetworkLinear(*parts, format.copies)
         else:
             build = native.SumLinear if isinstance(format, Sum) else native.ProductLinear
             self.linear = build(*parts)
 
 
+class NativeLosslessKernel(NativeKernel, LosslessKernel):
+    formats = (Lossless,)
+
+    def __init__(self, weight: Weight) -> None:
+        LosslessKernel.__init__(self, weight, native_kernel)
+        self.linear = self.recoded.linear
+
+
 KERNELS = {
     format: kernel
-    for kernel in (IntegerKernel, TileKernel, SparseKernel, NativeNodeKernel)
+    for kernel in (
+        *(IntegerKernel, TileKernel, SparseKernel, ScatteredKernel, StackKernel),
+        *(NativeNodeKernel, NativeLosslessKernel),
+    )
     for format in kernel.formats
 }
 
 
 def native_kernel(weight: Weight) -> NativeKernel:
     return KERNELS[type(weight.format)](weight)
+
+
+def _by_rows(weight: Weight) -> NativeKernel:
+    return IntegerTileKernel(weight) if type(weight.format) is Integer else native_kernel(weight)

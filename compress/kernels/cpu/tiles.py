@@ -3,13 +3,29 @@
 import numpy as np
 import torch
 
-from compress.formats import Codebook, Dense, Float8, Format, NormalFloat, Sparse, Ternary, Weight
+from compress.formats import (
+    Codebook,
+    Dense,
+    Float8,
+    Format,
+    Integer,
+    NormalFloat,
+    Scattered,
+    Sparse,
+    Stack,
+    Tensors,
+    Ternary,
+    Weight,
+    Windowed,
+)
+from compress.formats.bits import pack_bits
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
 LEAVES: dict[type[Format], str] = {
     Float8: "float8",
     NormalFloat: "normal_float",
     Ternary: "ternary",
+    Windowed: "windowed",
 }
 
 
@@ -22,12 +38,12 @@ class TileKernel(NativeKernel):
         # Plain floats are shared with whoever gave them: they can be a whole embedding.
         in_place = isinstance(format, Dense) and format.columns % 16 == 0
         memory = [np.empty(0, np.uint8)] * 2
-        for index, (name, spec) in enumerate(format.specs().items()):
-            raw = weight.tensors[name].detach().contiguous().view(-1).view(torch.uint8)
+        for index, (name, given) in enumerate(self._laid_out(weight).items()):
+            raw = given.detach().contiguous().view(-1).view(torch.uint8)
             if not in_place:
-                raw, source = allocate(spec.nbytes + native.TileLinear.slack), raw
-                raw[: spec.nbytes], raw[spec.nbytes :] = source, 0
-            self.tensors[name] = raw[: spec.nbytes].view(spec.dtype).view(spec.shape)
+                raw, source = allocate(given.nbytes + native.TileLinear.slack), raw
+                raw[: given.nbytes], raw[given.nbytes :] = source, 0
+            self.tensors[name] = raw[: given.nbytes].view(given.dtype).view(given.shape)
             memory[index] = raw.numpy()
         self.linear = native.TileLinear(
             *memory,
@@ -35,13 +51,43 @@ class TileKernel(NativeKernel):
             format.rows,
             format.columns,
             min(getattr(format, "group_size", format.columns), format.columns),
-            format.block_rows if isinstance(format, Float8) else 1,
+            _scale_rows(format),
         )
+
+    def _laid_out(self, weight: Weight) -> Tensors:
+        """The codes, then any scales."""
+        return {name: weight.tensors[name] for name in weight.format.specs()}
+
+
+class IntegerTileKernel(TileKernel):
+    """For the values of a pruned weight, which are read by the row."""
+
+    format: Integer
+
+    def _laid_out(self, weight: Weight) -> Tensors:
+        scales, zeros = weight.tensors["scales"], self.format.zeros(weight.tensors)
+        zeros = torch.full_like(scales, 1 << (self.format.bits - 1)) if zeros is None else zeros
+        return {"codes": weight.tensors["codes"], "pairs": torch.stack([scales, zeros.half()], -1)}
+
+    def stored(self) -> Weight:
+        scales, zeros = self.tensors["pairs"].unbind(-1)
+        tensors = {"codes": self.tensors["codes"], "scales": scales.contiguous()}
+        if not self.format.symmetric:
+            tensors["zeros"] = pack_bits(zeros.to(torch.uint8), self.format.bits)
+        return Weight(self.format, tensors)
+
+
+def _scale_rows(format: Format) -> int:
+    if isinstance(format, Float8):
+        return format.block_rows
+    return format.rows if isinstance(format, Windowed) else 1
 
 
 def _leaf(format: Format) -> str:
     if isinstance(format, Dense):
         return format.dtype
+    if isinstance(format, Integer):
+        return f"integer{format.bits}"
     return f"table{format.bits}" if isinstance(format, Codebook) else LEAVES[type(format)]
 
 
@@ -54,3 +100,25 @@ class SparseKernel(NativeKernel):
         indices, values = self.tensors["indices"], self.tensors["values"].view(torch.uint16)
         build = native.SparseLinear16 if indices.dtype == torch.int16 else native.SparseLinear32
         self.linear = build(self.format.columns, indices.numpy(), values.numpy())
+
+
+class ScatteredKernel(NativeKernel):
+    formats = (Scattered,)
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight)
+        places, values = self.tensors["places"].long(), self.tensors["values"].float()
+        shape = self.format.rows, self.format.columns
+        self.linear = native.ScatteredLinear(*shape, places.numpy(), values.numpy())
+
+
+class StackKernel(NativeKernel):
+    formats = (Stack,)
+    format: Stack
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight)
+        self.tensors = {name: tensor.contiguous() for name, tensor in weight.tensors.items()}
+        signs, *factors = zip(*self.format.levels(self.tensors), strict=True)
+        halves = ([tensor.view(torch.uint16).numpy() for tensor in side] for side in factors)
+        self.linear = native.StackLinear([tensor.numpy() for tensor in signs], *halves)

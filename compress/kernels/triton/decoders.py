@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from compress.formats import Float8, Grid, Integer, Weight
+from compress.formats import Dense, Float8, Format, Integer, Weight
 from compress.formats.normal_float import level_table
 
 
@@ -28,9 +28,8 @@ class Leaf:
     @staticmethod
     def of(weight: Weight) -> "Leaf":
         format, tensors = weight.format, weight.tensors
-        assert isinstance(format, Grid)
-        codes = tensors["codes"]
-        extras = [tensors.get(name) for name in ("tables", "row_scales", "global_scale")]
+        codes = tensors["values" if isinstance(format, Dense) else "codes"]
+        extras = [tensors.get(name) for name in ("tables", "row_scales", "global_scale", "powers")]
         extra = next((t for t in extras if t is not None), level_table(codes.device))
         scales, zeros = tensors.get("scales", codes), tensors.get("zeros", codes)
         pointers = [tensor.contiguous() for tensor in (codes, scales, zeros, extra)]
@@ -40,7 +39,7 @@ class Leaf:
         return Leaf(format.kind, bits, "zeros" in tensors, (*pointers, *strides, scale_rows))
 
 
-def has_byte_levels(format: Grid) -> bool:
+def has_byte_levels(format: Format) -> bool:
     if isinstance(format, Integer):
         return format.symmetric or format.bits < 8
     return format.kind in ("nested_integer", "ternary")
@@ -98,27 +97,59 @@ def decode_levels(
     """[rows, COLUMNS], from column `first` on. `codes` and `zeros` point at each row's start."""
     if KIND == "ternary":
         levels = _ternary_digits(codes[:, None], first, columns, COLUMNS) - 1
+    elif KIND == "windowed":
+        levels = _windowed(codes[:, None], extra, first, columns, COLUMNS)
+    elif KIND == "signed":
+        levels = _signed(codes[:, None], zeros[:, None], extra, first, columns, BITS, COLUMNS)
     else:
         tile = _codes(codes[:, None], first, columns, BITS, COLUMNS)
-        if KIND == "float8":
-            levels = _small_float(tile, 8, 3)
-        elif KIND == "nvfp4" or KIND == "mxfp4":
-            levels = _small_float(tile, 4, 1)
-        elif KIND == "nf4":
-            levels = tl.load(extra + tile)
-        elif KIND == "codebook":
-            levels = tl.load(extra + (row[:, None] << BITS) + tile)
-        elif HAS_ZEROS:
-            levels = tile - _fields(zeros, group, row >= 0, BITS)[:, None]
-        else:
-            levels = tile - (1 << (BITS - 1))
+        levels = levels_of(tile, zeros[:, None], extra, row[:, None], group, KIND, BITS, HAS_ZEROS)
     return levels
+
+
+@triton.jit
+def levels_of(
+    tile, zeros, extra, row, group, KIND: tl.constexpr, BITS: tl.constexpr, HAS_ZEROS: tl.constexpr
+):
+    """What a tile of codes stands for. `zeros` and `row` are [rows, 1]."""
+    if KIND == "float8":
+        levels = _small_float(tile, 8, 3)
+    elif KIND == "nvfp4" or KIND == "mxfp4":
+        levels = _small_float(tile, 4, 1)
+    elif KIND == "nf4":
+        levels = tl.load(extra + tile)
+    elif KIND == "codebook":
+        levels = tl.load(extra + (row << BITS) + tile)
+    elif HAS_ZEROS:
+        levels = tile - _fields(zeros, group, row + group >= 0, BITS)
+    else:
+        levels = tile - (1 << (BITS - 1))
+    return levels
+
+
+@triton.jit
+def _windowed(row_starts, powers, first, columns, COLUMNS: tl.constexpr):
+    column = first + tl.arange(0, COLUMNS)[None, :]
+    run, inside = row_starts + column // 16 * 24, column < columns
+    power = tl.load(powers + _fields(run, column % 16, inside, 4)).to(tl.int32, bitcast=True)
+    rest = tl.load(run + 8 + column % 16, mask=inside, other=0).to(tl.int32)
+    return (power | (rest & 127) << 16 | rest >> 7 << 31).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _signed(signs, left, right, first, columns, RANK: tl.constexpr, COLUMNS: tl.constexpr):
+    column = first + tl.arange(0, COLUMNS)[None, :]
+    size = tl.zeros((signs.shape[0], COLUMNS), tl.float32)
+    for k in tl.static_range(RANK):
+        across = tl.load(right + k * columns + column, mask=column < columns, other=0)
+        size += tl.load(left + k).to(tl.float32) * across.to(tl.float32)
+    return tl.where(_fields(signs, column, column < columns, 1) != 0, -size, size)
 
 
 @triton.jit
 def decode_scales(scales, extra, row, KIND: tl.constexpr):
     """FP32 [rows]. `scales` points at the group's."""
-    if KIND == "codebook":
+    if KIND == "codebook" or KIND == "windowed" or KIND == "signed":
         scale = tl.full(row.shape, 1.0, tl.float32)
     elif KIND == "nvfp4":
         scale = _small_float(tl.load(scales).to(tl.int32), 8, 3) * tl.load(extra)

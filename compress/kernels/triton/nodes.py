@@ -2,9 +2,26 @@
 
 import torch
 
-from compress.formats import Dense, Format, Product, Rounded, Sparse, Sum, Transformed, Weight
-from compress.kernels.base import Kernel, NodeKernel
-from compress.kernels.triton.product import LeafKernel
+from compress.formats import (
+    Dense,
+    Factored,
+    Format,
+    Lossless,
+    Masked,
+    Network,
+    Pivoted,
+    Product,
+    Rounded,
+    Scattered,
+    Sparse,
+    Stack,
+    Sum,
+    Transformed,
+    Weight,
+)
+from compress.kernels.base import Kernel, LosslessKernel, NodeKernel
+from compress.kernels.triton.masked import MaskedKernel
+from compress.kernels.triton.product import LeafKernel, SignedKernel
 from compress.kernels.triton.rounding import rounded_planes
 from compress.kernels.triton.sparse import SparseKernel
 from compress.kernels.triton.transform import transformed
@@ -60,9 +77,54 @@ class RoundedKernel(TritonNodeKernel):
         return sum(residual, first)
 
 
+class FactoredKernel(TritonNodeKernel):
+    format: Factored
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        products = [lambda y, part=part: part.multiply(y).to(x.dtype) for part in self.parts]
+        return self.format.apply(self.tensors, products, x)
+
+
+class StackKernel(Kernel):
+    name = "triton"
+    format: Stack
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        one = self.format.first(1)
+        first, *others = (
+            SignedKernel(Weight(one, dict(zip(one.specs(), level, strict=True))))
+            .multiply(x)
+            .float()
+            for level in self.format.levels(self.tensors)
+        )
+        return sum(others, first)
+
+
+class ScatteredKernel(Kernel):
+    name = "torch"
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        places, columns = self.tensors["places"], self.format.columns
+        terms = x[:, places % columns].float() * self.tensors["values"]
+        return terms.new_zeros(len(x), self.format.rows).index_add_(1, places // columns, terms)
+
+
+class TritonLosslessKernel(LosslessKernel):
+    name = "triton"
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight, triton_kernel)
+
+
 KERNELS: dict[type[Format], type[Kernel]] = {
     Dense: DenseKernel,
     Sparse: SparseKernel,
+    Scattered: ScatteredKernel,
+    Masked: MaskedKernel,
+    Stack: StackKernel,
+    Lossless: TritonLosslessKernel,
+    Pivoted: FactoredKernel,
+    Network: FactoredKernel,
     Sum: SumKernel,
     Product: ProductKernel,
     Transformed: TransformedKernel,

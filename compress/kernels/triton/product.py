@@ -13,7 +13,6 @@ import torch
 import triton
 import triton.language as tl
 
-from compress.formats import Grid
 from compress.kernels.base import Kernel
 from compress.kernels.triton.decoders import Leaf, decode_levels, decode_scales, has_byte_levels
 from compress.kernels.triton.launch import launch
@@ -63,7 +62,13 @@ def product(
 
 class LeafKernel(Kernel):
     name = "triton"
-    format: Grid
+
+    @property
+    def _group(self) -> int:
+        return getattr(self.format, "group_size", self.format.columns)
+
+    def _leaf(self) -> Leaf:
+        return Leaf.of(self.stored())
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         return self._product(x.contiguous(), None, self.format.columns, x.dtype)
@@ -78,13 +83,13 @@ class LeafKernel(Kernel):
         return has_byte_levels(self.format) and self._tile(width) >= NARROWEST_BYTE_TILE
 
     def _tile(self, width: int) -> int:
-        sizes = [size for size in (self.format.group_size, width) if size < self.format.columns]
+        sizes = [size for size in (self._group, width) if size < self.format.columns]
         return math.gcd(WIDEST_TILE, *sizes)
 
     def _product(
         self, x: torch.Tensor, steps: torch.Tensor | None, width: int, dtype: torch.dtype
     ) -> torch.Tensor:
-        format, leaf, (tokens, span) = self.format, Leaf.of(self.stored()), x.shape
+        format, leaf, (tokens, span) = self.format, self._leaf(), x.shape
         tile = {"TOKENS": 16 if tokens <= 16 else 64, "ROWS": 64, "COLUMNS": self._tile(width)}
         grid = triton.cdiv(tokens, tile["TOKENS"]), triton.cdiv(format.rows, tile["ROWS"])
         idle = PROGRAMS_TO_FILL_A_GPU // max(1, math.prod(grid))
@@ -94,7 +99,7 @@ class LeafKernel(Kernel):
             product,
             (*grid, splits),
             *(x, x if steps is None else steps, y, *leaf.arguments),
-            *(tokens, format.rows, format.columns, span, format.group_size, width),
+            *(tokens, format.rows, format.columns, span, self._group, width),
             KIND=leaf.kind,
             BITS=leaf.bits,
             HAS_ZEROS=leaf.has_zeros,
@@ -102,3 +107,12 @@ class LeafKernel(Kernel):
             **tile,
         )
         return y[0] if splits == 1 else y.sum(0)
+
+
+class SignedKernel(LeafKernel):
+    """A stack of one level."""
+
+    def _leaf(self) -> Leaf:
+        signs, left, right = (self.tensors[name].contiguous() for name in self.format.specs())
+        arguments = (signs, left, left, right, signs.shape[1], 0, left.shape[1], 1)
+        return Leaf("signed", len(right), False, arguments)

@@ -1,30 +1,27 @@
 // The leaves and nodes, for Python. A weight keeps alive what it was made of.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/array.h>
 
 #include <algorithm>
 
+#include "arrays.h"
+#include "factored.h"
 #include "nodes.h"
+#include "rebuilt.h"
+#include "scattered.h"
 #include "sparse.h"
-#include "tiles.h"
-
-namespace nb = nanobind;
 
 namespace compress {
 namespace {
 
-template <class Value, int Axes>
-using Values = nb::ndarray<Value, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
-using Raw = Values<const uint8_t, 1>;
+using Raw = Array<const uint8_t, 1>;
 
 template <class Index>
 void bind_sparse(nb::module_& module, const char* name) {
   nb::class_<SparseLinear<Index>, Linear>(module, name)
       .def(
           "__init__",
-          [](SparseLinear<Index>* self, int64_t columns, Values<const Index, 2> indices,
-             Values<const uint16_t, 2> values) {
+          [](SparseLinear<Index>* self, int64_t columns, Array<const Index, 2> indices,
+             Array<const uint16_t, 2> values) {
             require(indices.size() == values.size(), "each index needs a value");
             new (self) SparseLinear<Index>(indices.shape(0), columns, indices.shape(1),
                                            indices.data(), values.data());
@@ -41,7 +38,7 @@ void bind_node(nb::module_& module, const char* name) {
 }
 
 // Replaces x by what a weight behind this transform and rounding takes it for.
-void as_rounded(Values<float, 2> x, const Transform* transform, const Rounding& rounding,
+void as_rounded(Array<float, 2> x, const Transform* transform, const Rounding& rounding,
                 int threads) {
   const int64_t columns = x.shape(1);
   require(columns > 0 && (!transform || transform->columns() == columns), "bad input width");
@@ -54,6 +51,54 @@ void as_rounded(Values<float, 2> x, const Transform* transform, const Rounding& 
     round_inputs(changed.data, columns, rounding, changed.data);
     transform->invert(changed.data, token);
   });
+}
+
+using Halves = std::vector<Array<const uint16_t, 2>>;
+
+void init_stack(StackLinear* self, std::vector<Array<const uint8_t, 2>> signs, Halves lefts,
+                Halves rights) {
+  require(!signs.empty() && lefts.size() == signs.size() && rights.size() == signs.size(),
+          "a level lacks a part");
+  const int64_t rows = lefts[0].shape(0), rank = lefts[0].shape(1), columns = rights[0].shape(1);
+  std::vector<SignedRow> levels;
+  for (size_t k = 0; k < signs.size(); ++k) {
+    require(has_shape(signs[k], rows, divide_up(columns, 8)) && has_shape(lefts[k], rows, rank) &&
+                has_shape(rights[k], rank, columns),
+            "a level has the wrong shape");
+    levels.push_back({signs[k].data(), lefts[k].data(), rights[k].data(), int(rank)});
+  }
+  new (self) StackLinear(rows, columns, levels);
+}
+
+void bind_structured(nb::module_& module) {
+  using nb::arg, nb::keep_alive;
+  nb::class_<MaskedLinear, Linear>(module, "MaskedLinear")
+      .def(
+          "__init__",
+          [](MaskedLinear* self, const Linear& values, int64_t columns, Raw bitmaps) {
+            new (self) MaskedLinear(values, columns, {bitmaps.data(), bitmaps.size()});
+          },
+          arg(), arg(), arg().noconvert(), keep_alive<1, 2>(), keep_alive<1, 4>());
+  nb::class_<StackLinear, Linear>(module, "StackLinear")
+      .def("__init__", init_stack, arg().noconvert(), arg().noconvert(), arg().noconvert(),
+           keep_alive<1, 2>(), keep_alive<1, 3>(), keep_alive<1, 4>());
+  nb::class_<ScatteredLinear, Linear>(module, "ScatteredLinear")
+      .def("__init__", [](ScatteredLinear* self, int64_t rows, int64_t columns,
+                          Array<const int64_t, 1> places, Array<const float, 1> values) {
+        require(places.size() == values.size(), "each place needs a value");
+        new (self) ScatteredLinear(rows, columns, places.size(), places.data(), values.data());
+      });
+  nb::class_<PivotedLinear, Linear>(module, "PivotedLinear")
+      .def(nb::init<const Linear&, const Linear&, std::vector<int32_t>>(), keep_alive<1, 2>(),
+           keep_alive<1, 3>());
+  nb::class_<NetworkLinear, Linear>(module, "NetworkLinear")
+      .def(
+          "__init__",
+          [](NetworkLinear* self, const Linear& first, const Linear& middle, const Linear& last,
+             std::array<int64_t, 3> copies) {
+            new (self) NetworkLinear({&first, &middle, &last}, copies);
+          },
+          keep_alive<1, 2>(), keep_alive<1, 3>(), keep_alive<1, 4>());
 }
 
 }  // namespace
@@ -69,7 +114,15 @@ void bind_formats(nb::module_& module) {
       .value("ternary", Leaf::ternary)
       .value("table2", Leaf::table2)
       .value("table3", Leaf::table3)
-      .value("table4", Leaf::table4);
+      .value("table4", Leaf::table4)
+      .value("windowed", Leaf::windowed)
+      .value("integer2", Leaf::integer2)
+      .value("integer3", Leaf::integer3)
+      .value("integer4", Leaf::integer4)
+      .value("integer5", Leaf::integer5)
+      .value("integer6", Leaf::integer6)
+      .value("integer7", Leaf::integer7)
+      .value("integer8", Leaf::integer8);
   nb::class_<TileLinear, Linear>(module, "TileLinear")
       .def_ro_static("slack", &TileLinear::kSlack)
       .def(
@@ -104,6 +157,7 @@ void bind_formats(nb::module_& module) {
   bind_node<ProductLinear, Linear>(module, "ProductLinear");
   bind_node<TransformedLinear, Transform>(module, "TransformedLinear");
   bind_node<RoundedLinear, Rounding>(module, "RoundedLinear");
+  bind_structured(module);
 }
 
 }  // namespace compress

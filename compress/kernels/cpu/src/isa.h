@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decoder/loops.h"
+#include "entropy/ans_layout.h"
 #include "input_layout.h"
 #include "integer_layout.h"
 #include "moments.h"
@@ -36,6 +37,14 @@ struct Isa {
 
   int64_t (*read_through)(const uint8_t* memory, int64_t count);
   int64_t (*multiply_bytes)(int64_t rounds);
+
+  void (*spread_row)(const float* values, const uint8_t* bitmap, int64_t columns, float* out);
+  void (*multiply_two_of_four)(const Tiles& values, const uint8_t* bitmaps, int64_t row,
+                               const float* x, float* y);
+  void (*add_signed_row)(const SignedRow&, int64_t columns, float* out);
+
+  int64_t (*decode_rounds)(AnsReader&, const uint32_t* table, const uint8_t* contexts,
+                           int64_t count, uint8_t* symbols);
 };
 
 // Those that this CPU can run, fastest first, ending in a null.

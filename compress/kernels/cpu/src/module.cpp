@@ -10,6 +10,7 @@ using namespace compress;
 
 namespace compress {
 void bind_decoder(nb::module_& module);
+void bind_entropy(nb::module_& module);
 void bind_formats(nb::module_& module);
 }  // namespace compress
 
@@ -137,4 +138,5 @@ NB_MODULE(_native, module) {
   module.def("pack_integers", pack_integers, arg(), arg(), arg(), arg(), arg(), arg(),
              arg().noconvert(), arg().noconvert(), arg().noconvert().none(), arg(), arg());
   bind_formats(module);
+  bind_entropy(module);
 }

@@ -177,6 +177,60 @@ ALWAYS_INLINE Words look_up_bytes(const uint8_t* table, Words bytes) {
 #endif
 }
 
+// By each index, from the 2 * kLanes floats at `from`. It reads 16 at least.
+ALWAYS_INLINE Floats pick(const float* from, Words index) {
+#if defined(__AVX512F__)
+  return _mm512_permutex2var_ps(load<Floats>(from), (__m512i)index, load<Floats>(from + kLanes));
+#else
+  return look_up(load<Table>(from), index);
+#endif
+}
+
+ALWAYS_INLINE Words gather(const uint32_t* table, Words index) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, (__m512i)index, table, 4);
+#elif defined(__AVX2__)
+  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)index, 4);
+#else
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) index[lane] = table[index[lane]];
+  return index;
+#endif
+}
+
+// A bit for each lane that is below the limit.
+ALWAYS_INLINE unsigned marks_below(Words x, uint32_t limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmplt_epu32_mask((__m512i)x, _mm512_set1_epi32(limit));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Floats)(x < limit));
+#else
+  unsigned marks = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) marks |= (x[lane] < limit) << lane;
+  return marks;
+#endif
+}
+
+// For each byte, a nibble for each of its bits: how many bits below that one are set.
+constexpr struct Ranks {
+  uint32_t of[256] = {};
+  constexpr Ranks() {
+    for (unsigned marks = 0; marks < 256; ++marks)
+      for (int bit = 0; bit < 8; ++bit)
+        of[marks] |= __builtin_popcount(marks & ((1 << bit) - 1)) << 4 * bit;
+  }
+} kRanks;
+
+// Moves the first lanes to the marked ones, in order. The others are zero.
+ALWAYS_INLINE Words spread(Words x, unsigned marks) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_expand_epi32(marks, (__m512i)x);
+#else
+  const Table table{{(Floats)x}};
+  const Words ranks = splat<Words>(kRanks.of[marks]) >> 4 * lane_numbers() & 7;
+  return (Words)look_up(table, ranks) & -(splat<Words>(marks) >> lane_numbers() & 1);
+#endif
+}
+
 // What dot_bytes takes off each code, where it needs full bytes to be signed.
 template <bool FullBytes>
 #if defined(__ARM_FEATURE_DOTPROD) || \

@@ -81,6 +81,34 @@ struct TernaryDecoder {
   }
 };
 
+// 16 columns take 24 bytes: nibbles that choose their exponents, then their signs and mantissas.
+struct WindowedDecoder {
+  static constexpr int kBits = 12;
+  LookupDecoder<4> exponents;
+  ALWAYS_INLINE void open(const uint8_t* powers, int64_t) { exponents.table = load<Table>(powers); }
+  ALWAYS_INLINE Floats operator()(const uint8_t* row, uint64_t column) const {
+    const uint8_t* run = row + column / 16 * 24;
+    const int first = kLanes < 16 ? column % 16 : 0;
+    const Words rest = (Words)((Ints)(load_bytes(run + 8 + first) << 24) >> 8);
+    return (Floats)((Words)exponents(run, first) | (rest & 0x807F0000u));
+  }
+};
+
+// For the values of a pruned weight. A group has its scale and its zero, both in FP16.
+template <int Bits>
+struct IntegerDecoder {
+  static constexpr int kBits = Bits;
+  Floats scale, zero;
+  ALWAYS_INLINE void open(const uint8_t* pairs, int64_t group) {
+    scale = splat_half(pairs + 4 * group), zero = splat_half(pairs + 4 * group + 2);
+  }
+  ALWAYS_INLINE Floats operator()(const uint8_t* row, uint64_t column) const {
+    const Words bit = (lane_numbers() + uint32_t(kLanes < 16 ? column % 16 : 0)) * Bits;
+    const Words pairs = look_up_bytes(row + column / 16 * 2 * Bits, bit / 8 | (bit / 8 + 1) % 16 << 8);
+    return (to_floats((Ints)(pairs >> bit % 8 & ((1 << Bits) - 1))) - zero) * scale;
+  }
+};
+
 template <class Body>
 ALWAYS_INLINE void with_decoder(Leaf leaf, Body body) {
   switch (leaf) {
@@ -93,6 +121,10 @@ ALWAYS_INLINE void with_decoder(Leaf leaf, Body body) {
     case Leaf::table2: return body(TableDecoder<2>{});
     case Leaf::table3: return body(TableDecoder<3>{});
     case Leaf::table4: return body(TableDecoder<4>{});
+    case Leaf::windowed: return body(WindowedDecoder{});
+    default:
+      with_constant<2, 8>(int(leaf) - int(Leaf::integer2) + 2,
+                          [&](auto bits) { body(IntegerDecoder<bits.value>{}); });
   }
 }
 

@@ -16,7 +16,15 @@ enum class Leaf {
   ternary,
   table2,
   table3,
-  table4
+  table4,
+  windowed,
+  integer2,
+  integer3,
+  integer4,
+  integer5,
+  integer6,
+  integer7,
+  integer8
 };
 
 constexpr int kTileColumns = 16, kTileRows = 4, kTileBlockTokens = 48;
@@ -29,6 +37,13 @@ struct Tiles {
   int64_t row_bytes, scale_bytes;
   const uint8_t* codes;
   const uint8_t* scales;  // For a table leaf, each row's table.
+};
+
+// One level of a stack, for one row: signs, times left[rank] right[rank, columns] in BF16.
+struct SignedRow {
+  const uint8_t* signs;
+  const uint16_t *left, *right;
+  int rank;
 };
 
 }  // namespace compress

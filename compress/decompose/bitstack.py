@@ -1,0 +1,64 @@
+"""BitStack (Wang et al., 2024): each level takes the signs and rough sizes of what is left."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+import torch
+from pydantic import Field
+
+from compress.formats import Format, Integer, Stack, Weight
+from compress.formats.bits import pack_bits
+from compress.solve import Layout, Options, Problem, register_method
+
+
+class StackOptions(Options):
+    rank: int = Field(default=4, ge=1, le=16)
+
+
+def _stacked(layout: Layout, options: StackOptions) -> Layout | None:
+    """A level for each bit of the scheme."""
+    leaf = layout.leaf
+    if not (isinstance(leaf, Integer) and leaf.symmetric) or layout.inputs or layout.outliers:
+        return None
+    rank = min(options.rank, leaf.rows, leaf.columns)
+    stack = Stack(rows=leaf.rows, columns=leaf.columns, rank=rank, gains=(0.0,) * leaf.bits)
+    return Layout(stack, by_matrix=True)
+
+
+# What the layers before give depends on the size that is loaded, so there is nothing to correct.
+DEFAULTS = {"channel_scaling": 0, "error_correction": 0}
+
+
+@register_method("bitstack", scheme="W8A16", adapt=_stacked, defaults=DEFAULTS, weighs_rows=True)
+def bitstack(problem: Problem, stack: Stack, options: StackOptions) -> Weight:
+    """Levels of signs, of which compress.load(max_size=) reads as many as fit."""
+    rows, columns = problem.row_importance().sqrt()[:, None], problem.importance().sqrt()
+    rows, columns, unit = rows / rows.mean(), columns / columns.mean(), rows.mean() * columns.mean()
+    residual, tensors, gains = problem.weight.clone(), {}, []
+    loss = float((residual * rows * columns).square().sum())
+    for level in range(len(stack.gains)):
+        with torch.random.fork_rng():
+            torch.manual_seed(level)
+            u, s, v = torch.svd_lowrank(residual.abs() * rows * columns, stack.rank + 4)
+        left = (u * s / rows)[:, : stack.rank].bfloat16()
+        right = (v.T / columns)[: stack.rank].bfloat16().contiguous()
+        negative = residual < 0
+        residual -= (1 - 2.0 * negative) * (left.float() @ right.float())
+        signs = pack_bits(negative.to(torch.uint8), 1)
+        tensors |= {f"signs_{level}": signs, f"left_{level}": left, f"right_{level}": right}
+        before, loss = loss, float((residual * rows * columns).square().sum())
+        gains.append(max(0.0, before - loss) * float(unit) ** 2 / stack.first(1).nbytes)
+    falling = tuple(float(f"{gain:.3g}") for gain in accumulate(gains, min))
+    return Weight(stack.model_copy(update={"gains": falling}), tensors)
+
+
+def levels_within(stacks: Mapping[str, Stack], room: int) -> dict[str, Format]:
+    """Beyond each one's first level, the most useful that fit. More room only ever adds levels."""
+    counts = dict.fromkeys(stacks, 1)
+    levels = [(gain, name) for name, stack in stacks.items() for gain in stack.gains[1:]]
+    for _, name in sorted(levels, key=lambda level: -level[0]):
+        room -= stacks[name].first(1).nbytes
+        if room < 0:
+            break
+        counts[name] += 1
+    return {name: stacks[name].first(count) for name, count in counts.items()}

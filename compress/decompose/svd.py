@@ -1,0 +1,55 @@
+"""Low rank by SVD-LLM's whitening (Wang et al., 2024), with the outputs weighed too."""
+
+import scipy.linalg
+import torch
+
+from compress.decompose.factors import SolveFactor
+from compress.formats import Pivoted, Weight
+from compress.solve import Problem
+from compress.solve.corrections import best_factors
+
+RIDGE = 1e-6
+
+
+def spectrum(problem: Problem) -> torch.Tensor:
+    """For each rank from 0 up, the loss of the best matrix of that rank."""
+    whitened = problem.row_importance().sqrt()[:, None] * problem.weight @ problem.factor()
+    whitened = whitened if len(whitened) <= whitened.shape[1] else whitened.T
+    energies = torch.linalg.eigvalsh((whitened @ whitened.T).double()).clamp(min=0)
+    return 0.5 * energies.cumsum(0).flip(0)
+
+
+def low_rank(problem: Problem, rank: int, solve: SolveFactor) -> Weight:
+    """The basis is solved first, and the mixtures then make up for its error."""
+    (rows, columns), weights = problem.weight.shape, problem.row_importance()
+    root = (weights / weights.mean()).sqrt()[:, None]
+    left, right = best_factors(Problem(root * problem.weight, problem.hessian, problem.notes), rank)
+    # The rows that are furthest from depending on each other give the smallest mixtures.
+    pivots = scipy.linalg.qr(left.T.cpu().numpy(), mode="r", pivoting=True)[1]
+    order = torch.from_numpy(pivots).long().to(left.device)
+    chosen, others = order[:rank].sort().values, order[rank:].sort().values
+    left = left / root
+    spread = torch.linalg.solve(left[chosen], left, left=False)
+    carried = weights @ spread.square()
+    basis = solve(Problem(left[chosen] @ right, problem.hessian, problem.notes, carried))
+    mix = solve(following(problem, others, basis.decode()))
+    format = Pivoted(rows=rows, columns=columns, basis=basis.format, mix=mix.format)
+    places = torch.cat([chosen, others]).argsort().to(format.specs()["order"].dtype)
+    return format.holding({"order": places}, basis, mix)
+
+
+def following(problem: Problem, rows: torch.Tensor, first: torch.Tensor) -> Problem:
+    """The problem of making these rows from what `first` gives."""
+    weighted = (
+        first.double() if problem.hessian is None else first.double() @ problem.hessian.double()
+    )
+    hessian = with_ridge(weighted @ first.T.double())
+    target = torch.linalg.solve(hessian, weighted @ problem.weight[rows].T.double()).T
+    return Problem(target.float(), hessian.float(), problem.notes, problem.row_importance()[rows])
+
+
+def with_ridge(moment: torch.Tensor) -> torch.Tensor:
+    """Keeps a zero or singular one invertible."""
+    diagonal = moment.diagonal()
+    floor = RIDGE * diagonal.median() if diagonal.median() > 0 else RIDGE * diagonal.max() + 1e-20
+    return moment + (1e-9 * diagonal + floor).diag()

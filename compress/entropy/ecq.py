@@ -1,0 +1,116 @@
+"""Entropy-coded quantization: a fine grid without groups or clipping, and a coder for the bits.
+
+With error feedback, the loss is the sum of (row's weight) · R²ⱼⱼ · (rounding error)². For a given
+rate it is least when every term is alike, so weight (i, j) has the step c / (√weightᵢ · Rⱼⱼ), and
+c is searched until the coded size is the one asked for.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from pydantic import Field
+
+from compress.entropy.codec import coded_size
+from compress.formats import Integer, Scattered, Sum, Transform, Transformed, Weight
+from compress.formats.bits import pack_bits
+from compress.solve import Layout, Options, Problem, register_method
+from compress.solve.feedback import Feedback
+
+FEWEST_BITS, MOST_BITS = 1.5, 8.0
+RARE = 1e-3  # The share of codes that may be too large for the fixed width.
+TOLERANCE = 0.006  # In bits a weight, below what is asked for.
+TRIES = 8
+GAUSSIAN = 0.5 * math.log2(2 * math.pi * math.e)
+# Steps are powers of 2 to the power of these, so that they cost a few bits each.
+ROW_NOTCH, COLUMN_NOTCH = 0.25, 0.25
+
+
+class EcqOptions(Options):
+    bits: float = Field(default=4.25, ge=FEWEST_BITS, le=MOST_BITS)  # On disk, with all it needs.
+
+
+def _unshaped(layout: Layout, options: EcqOptions) -> Layout | None:
+    leaf = layout.leaf
+    if not isinstance(leaf, Integer) or layout.inputs or layout.outliers:
+        return None
+    by_row = Integer(rows=leaf.rows, columns=leaf.columns, group_size=leaf.columns, bits=8)
+    return Layout(by_row, is_bound=True, coded_bits=options.bits)
+
+
+DEFAULTS = {"channel_scaling": 0}
+
+
+@register_method("ecq", scheme="W8A16", adapt=_unshaped, defaults=DEFAULTS, weighs_rows=True)
+def ecq(problem: Problem, grid: Integer, options: EcqOptions) -> Weight:
+    """A fine grid with error feedback, sized for the entropy coder."""
+    feedback = Feedback(problem)
+    rows, columns = _steps(problem, feedback)
+    budget = options.bits * grid.size / 8
+    # Rates fall by one bit for each octave of the step, or by less when they are low.
+    octave = _rate(problem.weight, rows, columns) - options.bits + 0.1
+    tried: list[tuple[int, Weight]] = []
+    for attempt in range(4 * TRIES):
+        weight = _rounded(feedback, rows * 2**octave, columns)
+        tried.append((coded_size(weight), weight))
+        excess = 8 * (tried[-1][0] - budget) / grid.size
+        fitting = [pair for pair in tried if pair[0] <= budget]
+        if fitting and (-TOLERANCE <= excess <= 0 or attempt >= TRIES):
+            return max(fitting, key=lambda pair: pair[0])[1]
+        tried = [max(fitting, key=lambda pair: pair[0])] if fitting else tried[:1]
+        octave += max(-1, min(1, excess + TOLERANCE / 2)) * (1 + 0.1 * attempt)
+    problem.notes.append("the matrix is too small for the rate asked for, so it takes more bits")
+    return tried[0][1]
+
+
+@register_method("ecq-rtn", needs_data=False, scheme="W8A16", adapt=_unshaped)
+def ecq_without_data(problem: Problem, grid: Integer, options: EcqOptions) -> Weight:
+    """A fine grid without data, sized for the entropy coder."""
+    return ecq(replace(problem, hessian=None), grid, options)
+
+
+def rate_at_unit_loss(problem: Problem) -> float:
+    """The bits a weight at which c is 1. At b bits, each weight adds 4^(this − b) / 24 to the KL."""
+    return _rate(problem.weight, *_steps(problem, Feedback(problem)))
+
+
+def _steps(problem: Problem, feedback: Feedback) -> tuple[torch.Tensor, torch.Tensor]:
+    def notched(weights: torch.Tensor, notch: float) -> tuple[torch.Tensor, torch.Tensor]:
+        octaves = -0.5 * weights.clamp(min=1e-30).log2()
+        middle = octaves.median()
+        return (((octaves - middle).clamp(-8, 6) / notch).round() * notch).exp2(), middle.exp2()
+
+    rows, row_unit = notched(problem.row_importance(), ROW_NOTCH)
+    columns, column_unit = notched(feedback.importance(), COLUMN_NOTCH)
+    return rows * row_unit * column_unit, columns.bfloat16().float()
+
+
+def _rate(weight: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> float:
+    squares = (weight / columns).square_()
+    by_row = squares.mean(1).clamp(min=1e-30)
+    by_column = squares.div_(by_row[:, None]).mean(0).clamp(min=1e-4)
+    by_row = by_row.clamp(min=1e-4 * float(by_row.mean()))
+    return GAUSSIAN + float((by_row.sqrt() / rows).log2().mean() + 0.5 * by_column.log2().mean())
+
+
+def _rounded(feedback: Feedback, rows: torch.Tensor, columns: torch.Tensor) -> Weight:
+    scales = rows.clamp(2.0**-24, 60000).half()
+    by_row, by_column = scales.float(), columns.tolist()
+
+    def nearest(column: int, targets: torch.Tensor) -> torch.Tensor:
+        step = by_row * by_column[column]
+        return targets.div_(step).round_().mul_(step)
+
+    codes = feedback.run(nearest).div_(columns).div_(by_row[:, None]).round_()
+    sizes = (codes + 0.5).abs_()
+    bits = next((b for b in range(2, 8) if (sizes > 2 ** (b - 1)).sum() <= RARE * codes.numel()), 8)
+    half, (count, width) = 2 ** (bits - 1), codes.shape
+    (places,) = (sizes.flatten() > half).nonzero(as_tuple=True)
+    held = codes.clamp(-half, half - 1)
+    format = Integer(rows=count, columns=width, group_size=width, bits=bits)
+    packed = pack_bits((held + half).to(torch.uint8), bits)
+    weight = Weight(format, {"codes": packed, "scales": scales[:, None]})
+    if len(places):
+        rest = (codes.flatten()[places] - held.flatten()[places]) * by_row[places // width]
+        weight = Sum.around(weight, Scattered.holding(places, rest.half(), count, width))
+    return Transformed.around(weight, own=Transform(columns).tensors())

@@ -1,0 +1,141 @@
+"""Matrices that are stored, and multiplied, as their factors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
+
+import opt_einsum
+import torch
+from pydantic import Field
+
+from compress.formats.base import (
+    SLAB_VALUES,
+    AnyFormat,
+    Rows,
+    Tensors,
+    TensorSpec,
+    Weight,
+    index_dtype,
+    register_format,
+)
+from compress.formats.dense import Dense
+from compress.formats.node import Node
+
+Multiply = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Factored(Node):
+    """No part has the matrix's own rows, so rows are taken from the decoded whole."""
+
+    @property
+    def splits_anywhere(self) -> bool:
+        return False
+
+    def slabs(self, values: int = SLAB_VALUES) -> Iterator[slice]:
+        yield slice(0, self.rows)
+
+    def take(self, tensors: Tensors, rows: Rows) -> Weight:
+        return Dense.holding(self.decode(tensors)[rows])
+
+    def holding(self, own: Tensors, *weights: Weight) -> Weight:
+        held = super().holding(own, *weights)
+        return Weight(held.format.model_copy(update={"rows": self.rows}), held.tensors)
+
+    def apply(self, tensors: Tensors, parts: Sequence[Multiply], x: torch.Tensor) -> torch.Tensor:
+        """x Wᵀ, given each part's product."""
+        raise NotImplementedError
+
+    def reference(self, tensors: Tensors, x: torch.Tensor) -> torch.Tensor:
+        return self.apply(tensors, [part.reference for part in self.split(tensors)], x)
+
+
+@register_format
+class Pivoted(Factored):
+    """A matrix of rank r as r of its own rows, and the mixtures of them that the others are.
+
+    That is r² numbers fewer than two factors take. Row i is row `order[i]` of [basis; mix · basis].
+    """
+
+    kind = "pivoted"
+    prefixes: ClassVar = {"basis": "basis_", "mix": "mix_"}
+    shared = ("basis", "mix")
+    basis: AnyFormat
+    mix: AnyFormat
+
+    @property
+    def label(self) -> str:
+        return f"rank {self.basis.rows}, {self.basis.label}"
+
+    def part_shapes(self) -> list[tuple[int, int]]:
+        rank = self.basis.rows
+        return [(rank, self.columns), (self.rows - rank, rank)]
+
+    def own_specs(self) -> dict[str, TensorSpec]:
+        return {"order": TensorSpec((self.rows,), index_dtype(self.rows), by_row=False)}
+
+    def decode(self, tensors: Tensors) -> torch.Tensor:
+        basis, mix = (part.decode() for part in self.split(tensors))
+        return torch.cat([basis, mix @ basis])[tensors["order"].long()]
+
+    def apply(self, tensors: Tensors, parts: Sequence[Multiply], x: torch.Tensor) -> torch.Tensor:
+        first = parts[0](x)
+        return torch.cat([first, parts[1](first)], dim=1)[:, tensors["order"].long()]
+
+    def check(self, tensors: Tensors) -> None:
+        super().check(tensors)
+        order = tensors["order"].long()
+        if not order.sort().values.equal(torch.arange(self.rows, device=order.device)):
+            raise ValueError("its order is no permutation")
+
+
+@register_format
+class Network(Factored):
+    """Three cores, for a matrix whose rows are a equal blocks, and its columns b:
+
+        W[a i, b j] = Σ over q, r and s of  last[i, q r] · middle[a r, b s] · first[q s, j]
+
+    With q = 1 this is a Tucker decomposition whose two short modes are whole, and with a middle of
+    low rank a tensor train. With q > 1 it is a ring. Blocks are few and long, so that a core is
+    applied only a few times for each token: b, q and a times.
+    """
+
+    kind = "network"
+    prefixes: ClassVar = {"first": "first_", "middle": "middle_", "last": "last_"}
+    shared = ("first", "middle", "last")
+    first: AnyFormat
+    middle: AnyFormat
+    last: AnyFormat
+    bond: int = Field(default=1, gt=0)  # q
+
+    @property
+    def copies(self) -> tuple[int, int, int]:
+        return self.columns // self.first.columns, self.bond, self.rows // self.last.rows
+
+    @property
+    def label(self) -> str:
+        train = isinstance(self.middle, Factored)
+        family = "tensor ring" if self.bond > 1 else "tensor train" if train else "Tucker"
+        return f"{family}, {self.first.label}"
+
+    def part_shapes(self) -> list[tuple[int, int]]:
+        b, q, a = (max(1, count) for count in self.copies)
+        if self.rows % a or self.columns % b:
+            return []
+        r, s = self.last.columns // q, self.first.rows // q
+        return [(q * s, self.columns // b), (a * r, b * s), (self.rows // a, q * r)]
+
+    def decode(self, tensors: Tensors) -> torch.Tensor:
+        (b, q, a), (first, middle, last) = self.copies, (p.decode() for p in self.split(tensors))
+        cores = (
+            last.unflatten(1, (q, -1)),
+            middle.view(a, len(middle) // a, b, -1),
+            first.unflatten(0, (q, -1)),
+        )
+        matrix: torch.Tensor = opt_einsum.contract("iqr,arbs,qsj->aibj", *cores, optimize="optimal")
+        return matrix.reshape(self.rows, self.columns)
+
+    def apply(self, tensors: Tensors, parts: Sequence[Multiply], x: torch.Tensor) -> torch.Tensor:
+        tokens, before = len(x), 1
+        for multiply, part, copies in zip(parts, self.parts.values(), self.copies, strict=True):
+            x = x.reshape(tokens, before, copies, part.columns // before).transpose(1, 2)
+            x, before = multiply(x.reshape(tokens * copies, part.columns)), copies
+        return x.reshape(tokens, self.rows)

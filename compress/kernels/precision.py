@@ -1,0 +1,20 @@
+"""Trading the precision of torch's own products for speed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def quick_products() -> Iterator[None]:
+    """Lets FP32 products round their inputs to BF16 or TF32, where the hardware gains by it."""
+    backends = {torch.backends.mkldnn.matmul: "bf16", torch.backends.cuda.matmul: "tf32"}  # type: ignore[attr-defined]
+    before = {backend: backend.fp32_precision for backend in backends}
+    try:
+        for backend, precision in backends.items():
+            backend.fp32_precision = precision
+        yield
+    finally:
+        for backend, precision in before.items():
+            backend.fp32_precision = precision

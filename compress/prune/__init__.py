@@ -1,0 +1,1 @@
+"""Solvers that remove weights, units or experts."""

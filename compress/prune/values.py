@@ -1,0 +1,40 @@
+"""Storing the values that a mask keeps."""
+
+from dataclasses import replace
+
+import torch
+
+from compress.formats import Dense, Grid, Masked, Weight
+from compress.solve import Problem
+from compress.solve.feedback import Feedback
+from compress.solve.search import best_params
+
+
+def store_kept(problem: Problem, mask: torch.Tensor, format: Masked) -> Weight:
+    """The problem's weight is the pruned one. Rounding errors go to kept values only."""
+    grid, kept = format.values, problem.weight[mask].view(len(mask), -1)
+    if isinstance(grid, Dense):
+        return Masked.spreading(
+            Dense.holding(kept.to(getattr(torch, grid.dtype))), mask, format.run
+        )
+    assert isinstance(grid, Grid)
+    feedback = Feedback(replace(problem, weight=problem.weight * mask))
+    importance = feedback.importance().expand_as(mask)[mask].view_as(kept)
+    frames = grid.frame(kept).expand(grid.rows, grid.groups)
+    groups = zip(*(x.split(grid.group_size, 1) for x in (kept, importance)), frames.T, strict=True)
+    params = torch.stack([best_params(grid, w.T, h.T, frame) for w, h, frame in groups], dim=-1)
+    marks = mask.T.contiguous()
+    group_of = (marks.cumsum(0, dtype=torch.int32) - 1).clamp_(min=0) // grid.group_size
+    codes, rows = (
+        torch.empty_like(marks, dtype=torch.uint8),
+        torch.arange(len(mask)).to(mask.device),
+    )
+
+    def nearest(column: int, targets: torch.Tensor) -> torch.Tensor:
+        own = params[:, rows, group_of[column]]
+        codes[column] = found = grid.encode(targets, own)
+        return grid.levels(found, own) * marks[column]
+
+    feedback.run(nearest)
+    values = Weight(grid, grid.pack(codes.T[mask].view_as(kept), params))
+    return Masked.spreading(values, mask, format.run)

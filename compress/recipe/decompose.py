@@ -1,0 +1,55 @@
+"""The decomposing step."""
+
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from compress.decompose.factors import NETWORKS
+from compress.recipe.section import Patterns, Section, named_share
+
+FAMILIES = ("svd", *NETWORKS, "auto")
+
+
+class Decompose(Section):
+    kind: Literal["decompose"] = "decompose"
+    spec: str
+    rank: int | None = Field(default=None, gt=0)  # With the spec `svd`: one rank, and no share.
+    targets: Patterns = ()  # With none, every projection of every block.
+    embedding: bool = False  # The embedding and the head take part too.
+    uniform: bool = False  # Every matrix loses the same share.
+    calibrated: bool = True  # Otherwise the factors are fitted to the weights alone.
+    error_correction: float = Field(default=1.0, ge=0, le=1)
+
+    @field_validator("spec", mode="before")
+    @classmethod
+    def _plain_spec(cls, spec: object) -> str:
+        return "svd" if str(spec).strip().lower() == "svd" else "{}:{:g}".format(*_read(spec))
+
+    @model_validator(mode="after")
+    def _goes_together(self) -> Self:
+        if (self.spec == "svd") != (self.rank is not None):
+            raise ValueError("give a share, as in svd:0.2, or in a recipe `svd` with a rank")
+        return self
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        family = self.spec.partition(":")[0]
+        if family == "auto":
+            return ("svd", *NETWORKS) if self.needs_survey else ("svd",)
+        return (family,)
+
+    @property
+    def share(self) -> float:
+        return _read(self.spec)[1]
+
+    @property
+    def needs_data(self) -> bool:
+        return self.calibrated
+
+    @property
+    def needs_survey(self) -> bool:
+        return self.calibrated and not self.uniform and self.rank is None
+
+
+def _read(spec: object) -> tuple[str, float]:
+    return named_share(spec, "decomposition", FAMILIES, "svd:0.2")

@@ -1,0 +1,90 @@
+"""The pruning step."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from compress.errors import unknown
+from compress.prune.experts import EXPERTS
+from compress.prune.masks import MASKS
+from compress.prune.pattern import Pattern
+from compress.prune.units import UNITS
+from compress.recipe.section import Patterns, Section, named_share
+
+LONGEST_RUN = 64
+# For each kind, its methods with the default first, and the one that needs no data.
+METHODS: dict[str, tuple[list[str], str | None]] = {
+    "N:M": (list(MASKS), "magnitude"),
+    "unstructured": (list(MASKS), "magnitude"),
+    "width": (list(UNITS), "magnitude"),
+    "heads": (list(UNITS), "magnitude"),
+    "depth": (["sensitivity", "late"], "late"),
+    "experts": (list(EXPERTS), None),
+}
+
+
+class Prune(Section):
+    kind: Literal["prune"] = "prune"
+    spec: str
+    method: str = ""
+    targets: Patterns = ()  # For sparsity. With none, every projection of every block.
+    uniform: bool = False  # Every block loses as much, so that a plain config can describe it.
+    permute: bool = False  # For N:M: the runs are of columns in a stored order.
+    error_correction: float = Field(default=1.0, ge=0, le=1)
+
+    @classmethod
+    def _defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"method": METHODS[read_spec(given.get("spec", ""))[0]][0][0]}
+
+    @field_validator("spec", mode="before")
+    @classmethod
+    def _plain_spec(cls, spec: object) -> str:
+        what, share, run = read_spec(spec)
+        return f"{round((1 - share) * run)}:{run}" if run else f"{what}:{share:g}"
+
+    @field_validator("method")
+    @classmethod
+    def _plain_method(cls, method: str) -> str:
+        return method.strip().lower()
+
+    @model_validator(mode="after")
+    def _goes_together(self) -> Self:
+        if self.method not in METHODS[self.what][0]:
+            raise unknown(f"method for {self.what} pruning", self.method, METHODS[self.what][0])
+        if self.targets and self.pattern is None:
+            raise ValueError(f"{self.what} pruning takes no targets: protect blocks with ignore")
+        if self.permute and self.what != "N:M":
+            raise ValueError("only N:M pruning permutes")
+        return self
+
+    @property
+    def what(self) -> str:
+        return read_spec(self.spec)[0]
+
+    @property
+    def share(self) -> float:
+        """That is removed."""
+        return read_spec(self.spec)[1]
+
+    @property
+    def pattern(self) -> Pattern | None:
+        """If it makes matrices sparse, rather than smaller."""
+        what, share, run = read_spec(self.spec)
+        return Pattern(1 - share, run) if what in ("N:M", "unstructured") else None
+
+    @property
+    def needs_data(self) -> bool:
+        return self.method != METHODS[self.what][1]
+
+
+def read_spec(spec: object) -> tuple[str, float, int | None]:
+    """The kind, the share removed, and for N:M its M."""
+    if found := re.fullmatch(r"\s*(\d{1,9})\s*:\s*(\d{1,9})\s*", str(spec)):
+        kept, run = map(int, found.groups())
+        if not 0 < kept < run <= LONGEST_RUN:
+            raise ValueError(
+                f"{kept}:{run} is no pattern: N:M keeps N of every M, with 0 < N < M ≤ {LONGEST_RUN}"
+            )
+        return "N:M", 1 - kept / run, run
+    return *named_share(spec, "pruning", METHODS.keys() - {"N:M"}, "2:4 or width:0.25"), None

@@ -1,0 +1,1 @@
+"""Distilling a compressed model from its original."""

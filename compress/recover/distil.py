@@ -1,0 +1,230 @@
+"""Distillation: each block alone, then the whole model. Only what helps on held-out text is kept."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from safetensors.torch import load_file, save
+
+from compress.checkpoint.report import Recovery
+from compress.display import log, progress
+from compress.eval.cache import write_whole
+from compress.eval.dense import free_memory
+from compress.formats import Tensors
+from compress.kernels.precision import quick_products
+from compress.models.replay import Recorder
+from compress.models.streams import Tape
+from compress.models.walk import Trace
+from compress.recipe import Recover
+from compress.recover.student import Opened, Student
+
+RATE_AT_UNIT_KL = 4e-3
+BLOCKS_SHARE = 0.3  # Of the time, at most.
+CHECKS = 8
+WARM_UP = 0.05
+BYTES_A_TRAINED_VALUE = 24
+
+
+def kl_of(teacher: Trace, model: torch.nn.Module, batch: int) -> torch.Tensor:
+    with torch.no_grad():
+        p = teacher.logits(batch).log_softmax(-1).flatten(0, 1)
+    logits = model(teacher.batches[batch].to(p.device), use_cache=False).logits
+    q = logits.float().log_softmax(-1).flatten(0, 1)
+    return torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean")
+
+
+@torch.no_grad()
+def mean_kl(teacher: Trace, model: torch.nn.Module, batches: range) -> float:
+    counts = [teacher.batches[batch].numel() for batch in batches]
+    kls = [float(kl_of(teacher, model, batch)) for batch in batches]
+    return sum(count * kl for count, kl in zip(counts, kls, strict=True)) / sum(counts)
+
+
+class Distillation:
+    """The teacher's first `trained` batches are trained on, and the rest held out."""
+
+    def __init__(
+        self, student: Student, teacher: Trace, trained: int, step: Recover, folder: Path
+    ) -> None:
+        self._student, self._teacher, self._step, self._folder = student, teacher, step, folder
+        self._train, self._held = range(trained), range(trained, len(teacher.batches))
+        self._accelerator = Accelerator(device_placement=False)
+        self._tuned: Tensors = {}
+        self._state: Recovery
+
+    def run(self, origins: list[int]) -> tuple[Tensors, Recovery]:
+        """`origins` has the teacher's block that each of the student's came from."""
+        self._started = time.monotonic()
+        with quick_products():
+            for _ in self._teacher.walk():
+                pass
+        if not self._resume():
+            kl = self._held_out_kl()
+            self._state = Recovery(kl_before=kl, kl=kl)
+            if self._step.blocks:
+                self._tune_blocks(origins)
+            self._save()
+        self._tune_whole()
+        if not self._tuned:
+            self._state.notes.append("Training did not help, so the untrained model is kept.")
+        return self._tuned, self._state
+
+    @property
+    def _rate(self) -> float:
+        return self._step.learning_rate or RATE_AT_UNIT_KL * math.sqrt(
+            min(1, max(0, self._state.kl))
+        )
+
+    def _time_used(self) -> float:
+        """As a share of the budget."""
+        return (time.monotonic() - self._started) / (60 * self._step.minutes)
+
+    def _tune_blocks(self, origins: list[int]) -> None:
+        student, teacher = self._student, self._teacher
+        names, device = teacher.model.structure.blocks[: len(origins)], teacher.model.device
+        record, calls, states = (
+            Recorder(student.model, names),
+            [],
+            Tape(self._folder / "student", device),
+        )
+        for batch, ids in enumerate(teacher.batches):
+            states[batch], own = record(ids.to(device))
+            calls.append(own)
+        teacher.rewind()
+        tuned: Tensors = {}
+        before: Tensors = {}
+        with progress("Tuning the blocks", len(names)) as advance, quick_products():
+            for origin in teacher.walk():
+                if origin not in origins or self._time_used() > BLOCKS_SHARE:
+                    continue
+                index, targets = origins.index(origin), teacher.before(origin + 1)
+                block = student.model.get_submodule(names[index])
+
+                def loss(
+                    batch: int,
+                    index: int = index,
+                    block: torch.nn.Module = block,
+                    targets: Tape = targets,
+                ) -> torch.Tensor:
+                    # By token, or the few whose states are huge would be all that counts.
+                    target, output = targets[batch], calls[batch][index](block, states[batch])
+                    return (
+                        (output - target).square().sum(-1) / (target.square().sum(-1) + 1e-12)
+                    ).mean()
+
+                found = self._tune_block(f"{names[index]}.", loss)
+                tuned, before = tuned | found, before | student.take(found)
+                for batch, own in enumerate(calls):
+                    states[batch] = own[index](block, states[batch])
+                advance(1)
+        if not self._keep_if_better(tuned):
+            student.take(before)
+
+    def _tune_block(self, prefix: str, loss: Callable[[int], torch.Tensor]) -> Tensors:
+        with self._student.opened(prefix) as opened:
+            start = sum(float(loss(batch)) for batch in self._held)
+            for _ in self._steps(opened, loss, 0, len(self._train), lambda: 0.0):
+                pass
+            helped = sum(float(loss(batch)) for batch in self._held) < start
+            return self._student.stored(opened) if helped else {}
+
+    def _tune_whole(self) -> None:
+        student, state, total = self._student, self._state, self._step.epochs * len(self._train)
+        if state.steps >= total or self._time_used() >= 1:
+            return
+        if self._memory_needed() > free_memory(self._teacher.model.device):
+            state.notes.append("The whole model was not tuned, for lack of memory.")
+            return
+        used, checks = self._time_used(), 0
+
+        def timed() -> float:
+            return (self._time_used() - used) / (0.97 - used) if used < 0.97 else 1.0
+
+        def loss(batch: int) -> torch.Tensor:
+            return kl_of(self._teacher, student.model, batch)
+
+        with (
+            student.opened("") as opened,
+            progress("Distilling", CHECKS) as advance,
+            quick_products(),
+        ):
+            for done in self._steps(opened, loss, state.steps, total, timed):
+                state.steps += 1
+                if int(done * CHECKS) > checks:
+                    advance(min(CHECKS, int(done * CHECKS)) - checks)
+                    checks = int(done * CHECKS)
+                    self._keep_if_better(student.stored(opened))
+                    self._save()
+
+    def _steps(
+        self,
+        opened: Opened,
+        loss: Callable[[int], torch.Tensor],
+        first: int,
+        total: int,
+        timed: Callable[[], float],
+    ) -> Iterator[float]:
+        """Yields the share that is done, of the steps or of the time, after each."""
+        optimizer = torch.optim.Adam(opened.parameters, betas=(0.9, 0.95), eps=1e-12, fused=True)
+        rate, count, done = self._rate, len(self._train), first / total
+        for step in range(first, total):
+            batch = random.Random(step // count).sample(self._train, count)[step % count]
+            with torch.enable_grad():
+                self._accelerator.backward(loss(batch))
+            if not torch.nn.utils.get_total_norm(
+                [p.grad for p in opened.parameters if p.grad is not None]
+            ).isfinite():
+                self._state.notes[:] = ["A loss turned NaN, so the last good state is kept."]
+                yield 1.0
+                return
+            rise = min(1, (step - first + 1) / (WARM_UP * min(total, 100)))
+            optimizer.param_groups[0]["lr"] = rate * rise * (1 - done)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield (done := max((step + 1) / total, timed()))
+            if done >= 1:
+                return
+
+    def _memory_needed(self) -> int:
+        """Training holds every matrix dense, with a batch's activations."""
+        shapes, tokens = self._teacher.model.shapes.values(), self._teacher.batches[0].numel()
+        words = self._student.model.config.get_text_config().vocab_size
+        dense = sum(8 * shape.numel() + 8 * tokens * sum(shape) for shape in shapes)
+        return (
+            dense + 24 * tokens * words + BYTES_A_TRAINED_VALUE * self._student.trainable_values()
+        )
+
+    def _held_out_kl(self) -> float:
+        with quick_products():
+            return mean_kl(self._teacher, self._student.model, self._held)
+
+    def _keep_if_better(self, tensors: Tensors) -> bool:
+        """The model must be running with them."""
+        kl = self._held_out_kl()
+        log.info("The held-out KL is %.4g, from %.4g.", kl, self._state.kl_before)
+        is_better = kl < self._state.kl and all(
+            t.float().isfinite().all() for t in tensors.values()
+        )
+        if is_better:
+            self._tuned, self._state.kl = self._tuned | tensors, kl
+        return is_better
+
+    def _save(self) -> None:
+        self._state.seconds = time.monotonic() - self._started
+        record = torch.tensor(list(self._state.model_dump_json().encode()), dtype=torch.uint8)
+        write_whole(self._folder / "tuned.safetensors", save(self._tuned | {"": record}))
+
+    def _resume(self) -> bool:
+        """From the best state so far, with the optimizer's own state begun afresh."""
+        if not (self._folder / "tuned.safetensors").exists():
+            return False
+        self._tuned = load_file(self._folder / "tuned.safetensors", backend="pread")
+        self._state = Recovery.model_validate_json(self._tuned.pop("").numpy().tobytes())
+        self._started -= self._state.seconds
+        self._student.take(self._tuned)
+        log.info("Resuming the distillation after %d steps.", self._state.steps)
+        return True

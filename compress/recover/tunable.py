@@ -1,0 +1,79 @@
+"""A weight of any format, with the tensors that its format calls trainable."""
+
+import torch
+from torch import nn
+
+from compress.formats import Format, Integer, Node, Rounded, Tensors, Weight
+from compress.formats.bits import pack_bits, unpack_bits
+
+CODE_UNIT = 30.0  # Codes must move by half a step to change at all.
+
+
+class Offset(nn.Module):
+    """start + unit · change. One learning rate then suits tensors of every size."""
+
+    def __init__(self, start: torch.Tensor, unit: torch.Tensor | float) -> None:
+        super().__init__()
+        self.start, self.unit = start, unit
+        self.change = nn.Parameter(torch.zeros_like(start, dtype=torch.float32))
+
+    @staticmethod
+    def of(name: str, start: torch.Tensor) -> "Offset":
+        is_factor = start.ndim < 2 or "scales" in name
+        sizes = start.float().abs() if is_factor else start.float().square().mean(-1, True).sqrt()
+        return Offset(start, sizes)
+
+    def forward(self) -> torch.Tensor:
+        return self.start + self.unit * self.change
+
+    def stored(self) -> torch.Tensor:
+        return self().detach().to(self.start.dtype)
+
+
+class Tunable(nn.Module):
+    """Masks, orders and codes stay as they are, so the format survives."""
+
+    def __init__(self, weight: Weight, bias: torch.Tensor | None, trains_codes: bool) -> None:
+        super().__init__()
+        self.format, self._tensors, self.bias = weight.format, weight.tensors, bias
+        names = [name for name in weight.format.trainable() if name != "static_scale"]
+        self.offsets = {name: Offset.of(name, weight.tensors[name]) for name in names}
+        leaves = weight.format.leaves() if trains_codes else ()
+        self._grids = {f"{prefix}codes": leaf for prefix, leaf in leaves if type(leaf) is Integer}
+        for name, grid in self._grids.items():
+            codes = unpack_bits(weight.tensors[name], grid.bits, grid.columns)
+            self.offsets[name] = Offset(codes, CODE_UNIT)
+        self._registered = nn.ModuleList(self.offsets.values())
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """Some families read their dtype from it."""
+        return next(self.parameters()).new_empty(0)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        tensors = self._tensors | {name: offset() for name, offset in self.offsets.items()}
+        for name, grid in self._grids.items():
+            latent = tensors[name]  # The gradient goes straight through its rounding.
+            tensors[name] = latent + (latent.round().clamp(0, 2**grid.bits - 1) - latent).detach()
+        rows = x.reshape(-1, x.shape[-1])
+        y = rows @ self.format.decode(tensors).T
+        if _rounds_inputs(self.format):
+            with torch.no_grad():
+                rounding = self.format.reference(tensors, rows) - y
+            y = y + rounding
+        return (y if self.bias is None else y + self.bias).view(*x.shape[:-1], self.format.rows)
+
+    def stored(self) -> Tensors:
+        """The tensors that may have changed."""
+        tensors = {
+            name: own.stored() for name, own in self.offsets.items() if name not in self._grids
+        }
+        for name, grid in self._grids.items():
+            codes = self.offsets[name]().detach().round().clamp(0, 2**grid.bits - 1)
+            tensors[name] = pack_bits(codes.to(torch.uint8), grid.bits)
+        return tensors
+
+
+def _rounds_inputs(format: Format) -> bool:
+    parts = format.parts.values() if isinstance(format, Node) else ()
+    return isinstance(format, Rounded) or any(map(_rounds_inputs, parts))
