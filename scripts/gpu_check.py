@@ -19,11 +19,13 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 ROOT = Path(__file__).parents[1]
 sys.path += [str(ROOT), str(ROOT / "tests" / "support")]
 
-from weights import ALL_FORMATS, rounded  # noqa: E402
+from weights import ALL_FORMATS, SHAPED, cached, rounded, shaped  # noqa: E402
 
 import compress  # noqa: E402
 from compress.formats import Weight  # noqa: E402
 from compress.kernels import triton as kernels  # noqa: E402
+from compress.kernels.attention import Attention, Place, Scoring  # noqa: E402
+from compress.kernels.triton.attention import TritonAttention  # noqa: E402
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
@@ -37,6 +39,8 @@ ROUNDED_AFTER_A_TRANSFORM = [
     "integer residuals",
     "comet",
 ]
+SHAPED_EDGES = [(1, 20, 512), (20, 70, 172)]
+CACHES = ["int4", "int3", "int8", "fp8", "kivi:group=16", "bfp", "mustafar"]
 LLAMA_8B = [(4096, 4096), (14336, 4096), (4096, 14336)]
 TIMED = ["W4A16", "rotated", "W8A16", "W8A8", "FP8_DYNAMIC", "NVFP4A16", "NVFP4", "NF4"]
 
@@ -67,7 +71,26 @@ def check_products() -> None:
         y = kernels.prepare(random_weight(name, 8, 64)).multiply(x)
         if y[0].any() or not y[1].isfinite().all() or not y[2].isnan().all():
             sys.exit(f"{name} is wrong for zero, subnormal or NaN inputs")
+    for name, (tokens, *shape), dtype in itertools.product(SHAPED, SHAPED_EDGES, dtypes):
+        weight = shaped(name, torch.randn(shape) / (1e4 if name == "lossless" else 16)).to(DEVICE)
+        x = torch.randn(tokens, shape[1], device=DEVICE, dtype=dtype)
+        error = distance(kernels.prepare(weight).multiply(x), weight.reference(x.float()))
+        if not error < 2 * TOLERANCES[dtype]:
+            sys.exit(f"{name} {shape} at {tokens} tokens of {dtype} is off by {error:.2g}")
     print("All products match their references.")
+
+
+def check_attention() -> None:
+    for spec, scoring in itertools.product(CACHES, [Scoring(0.2), Scoring(0.2, 50, softcap=3.0)]):
+        store = cached(spec, DEVICE, evicts=not scoring.softcap)
+        q, k, v = (torch.randn(2, 1, heads, 48, device=DEVICE) for heads in (4, 2, 2))
+        found, expected = (
+            kind(store)(q, k, v, Place(3, 99, None), scoring)
+            for kind in (TritonAttention, Attention)
+        )
+        if not distance(found, expected) < 1e-5:
+            sys.exit(f"Attention over {spec} is off by {distance(found, expected):.2g}")
+    print("Attention over packed caches matches its reference.")
 
 
 @torch.no_grad()
@@ -115,6 +138,7 @@ def main() -> None:
         sys.exit("There is no GPU to run on: set TRITON_INTERPRET=1 and pass --check-only.")
     torch.manual_seed(0)
     check_products()
+    check_attention()
     if not INTERPRETING:
         check_a_model()
     if not arguments.check_only:

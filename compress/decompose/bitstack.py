@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from pydantic import Field
 
-from compress.formats import Format, Integer, Stack, Weight
+from compress.formats import Format, Integer, Stack, Tensors, Weight
 from compress.formats.bits import pack_bits
 from compress.solve import Layout, Options, Problem, register_method
 
@@ -34,7 +34,7 @@ def bitstack(problem: Problem, stack: Stack, options: StackOptions) -> Weight:
     """Levels of signs, of which compress.load(max_size=) reads as many as fit."""
     rows, columns = problem.row_importance().sqrt()[:, None], problem.importance().sqrt()
     rows, columns, unit = rows / rows.mean(), columns / columns.mean(), rows.mean() * columns.mean()
-    residual, tensors, gains = problem.weight.clone(), {}, []
+    residual, tensors, gains = problem.weight.clone(), Tensors(), []
     loss = float((residual * rows * columns).square().sum())
     for level in range(len(stack.gains)):
         with torch.random.fork_rng():

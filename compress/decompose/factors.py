@@ -12,7 +12,7 @@ SolveFactor = Callable[[Problem], Weight]
 
 NETWORKS = ("tucker", "tt", "ring")
 RING_BOND = 2
-TRAIN_SIDES = 0.5  # A train's outer ranks give up this much of what its middle one does.
+TRAIN_SIDES, MIDDLE = 0.5, 0.8  # A train gives up less of its outer ranks than of its middle one.
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,19 @@ def ladder(family: str, rows: int, columns: int) -> list[Factors]:
         step = 16 if least >= 256 else 4 if least >= 32 else 1
         found = [Factors(family, rank) for rank in range(step, least, step)]
     else:
-        found = list(dict.fromkeys(_network(family, rows, columns, k / 64) for k in range(8, 65)))
+        found = list(dict.fromkeys(_network(family, rows, columns, k / 64) for k in range(4, 65)))
     found = [factors for factors in found if factors.numbers(rows, columns) < rows * columns]
     return sorted(found, key=lambda factors: factors.numbers(rows, columns))
 
 
 def _network(family: str, rows: int, columns: int, share: float) -> Factors:
     a, b = (next(k for k in (4, 3, 2, 1) if size % k == 0) for size in (rows, columns))
-    sides = 1 - TRAIN_SIDES * (1 - share) if family == "tt" else share
+    sides = min(2 * share, 1 - TRAIN_SIDES * (1 - share)) if family == "tt" else share
     r, s = (_whole(sides * size) for size in (rows // a, columns // b))
-    rank = min(_whole(share * min(a * r, b * s)), a * r - 1) if family == "tt" else 0
+    r, s = min(r, b * s), min(s, a * r)
+    rank = (
+        min(_whole(share * min(rows, columns) * MIDDLE), a * r - 1, b * s) if family == "tt" else 0
+    )
     return Factors(family, rank, a, b, r, s)
 
 

@@ -125,7 +125,7 @@ class Coded:
 
 
 def read_header(front: bytes, total: int) -> tuple[Shape, int, int, int]:
-    """The shape, the rows of a chunk, and the side's start and length. `total` is the whole size."""
+    """The shape, the rows of a chunk, and the side's start and length. `total` counts all."""
     try:
         magic, dtype, bits, axes, chunk_rows, length = HEADER.unpack_from(front)
         spec = TensorSpec(struct.unpack_from(f"<{axes}Q", front, HEADER.size), DTYPES[dtype])

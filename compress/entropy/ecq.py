@@ -19,6 +19,7 @@ from compress.solve.feedback import Feedback
 
 FEWEST_BITS, MOST_BITS = 1.5, 8.0
 RARE = 1e-3  # The share of codes that may be too large for the fixed width.
+MOST_APART = 0.01  # Even at 8 bits. A finer grid than that would be slow, so the rate stays lower.
 TOLERANCE = 0.006  # In bits a weight, below what is asked for.
 TRIES = 8
 GAUSSIAN = 0.5 * math.log2(2 * math.pi * math.e)
@@ -46,21 +47,31 @@ def ecq(problem: Problem, grid: Integer, options: EcqOptions) -> Weight:
     """A fine grid with error feedback, sized for the entropy coder."""
     feedback = Feedback(problem)
     rows, columns = _steps(problem, feedback)
-    budget = options.bits * grid.size / 8
     # Rates fall by one bit for each octave of the step, or by less when they are low.
     octave = _rate(problem.weight, rows, columns) - options.bits + 0.1
-    tried: list[tuple[int, Weight]] = []
-    for attempt in range(4 * TRIES):
+    first = best = None
+    over = under = None  # The nearest tries on each side, as their octave and their miss.
+    for attempt in range(2 * TRIES):
         weight = _rounded(feedback, rows * 2**octave, columns)
-        tried.append((coded_size(weight), weight))
-        excess = 8 * (tried[-1][0] - budget) / grid.size
-        fitting = [pair for pair in tried if pair[0] <= budget]
-        if fitting and (-TOLERANCE <= excess <= 0 or attempt >= TRIES):
-            return max(fitting, key=lambda pair: pair[0])[1]
-        tried = [max(fitting, key=lambda pair: pair[0])] if fitting else tried[:1]
-        octave += max(-1, min(1, excess + TOLERANCE / 2)) * (1 + 0.1 * attempt)
-    problem.notes.append("the matrix is too small for the rate asked for, so it takes more bits")
-    return tried[0][1]
+        miss = 8 * coded_size(weight) / grid.size - options.bits + TOLERANCE / 2
+        miss = max(miss, math.log2(_share_apart(weight) / MOST_APART + 1e-9) / 8)
+        first = first or weight
+        if miss <= TOLERANCE / 2:
+            best, under = weight, (octave, miss)
+        else:
+            over = octave, miss
+        if best is not None and (abs(miss) <= TOLERANCE / 2 or attempt >= TRIES):
+            return best
+        if over and under:
+            share = min(0.9, max(0.1, over[1] / (over[1] - under[1])))
+            octave = over[0] + share * (under[0] - over[0])
+        else:
+            octave += max(-1, min(1, miss)) * (1 + 0.2 * attempt)
+    if best is None:
+        problem.notes.append(
+            "the matrix is too small for the rate asked for, so it takes more bits"
+        )
+    return best or first or weight
 
 
 @register_method("ecq-rtn", needs_data=False, scheme="W8A16", adapt=_unshaped)
@@ -70,7 +81,7 @@ def ecq_without_data(problem: Problem, grid: Integer, options: EcqOptions) -> We
 
 
 def rate_at_unit_loss(problem: Problem) -> float:
-    """The bits a weight at which c is 1. At b bits, each weight adds 4^(this − b) / 24 to the KL."""
+    """The bits a weight at which c is 1. At b bits, a weight adds 4^(this − b) / 24 to the KL."""
     return _rate(problem.weight, *_steps(problem, Feedback(problem)))
 
 
@@ -83,6 +94,10 @@ def _steps(problem: Problem, feedback: Feedback) -> tuple[torch.Tensor, torch.Te
     rows, row_unit = notched(problem.row_importance(), ROW_NOTCH)
     columns, column_unit = notched(feedback.importance(), COLUMN_NOTCH)
     return rows * row_unit * column_unit, columns.bfloat16().float()
+
+
+def _share_apart(weight: Weight) -> float:
+    return len(weight.tensors.get("extra_places", ())) / weight.format.size
 
 
 def _rate(weight: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> float:

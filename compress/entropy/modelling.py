@@ -25,12 +25,13 @@ RAW = Model(np.empty((0, 256), np.uint16), NO_LEVELS, NO_LEVELS)
 def choose_model(symbols: np.ndarray, dtype: torch.dtype, is_top: bool) -> Model:
     """For uint8 [rows, columns]. Only a number's top byte tells of its size."""
     counts = _tally(symbols, 1, NO_LEVELS, NO_LEVELS)
-    candidates = [(counts, NO_LEVELS, NO_LEVELS)]
+    candidates: list[tuple[np.ndarray, ...]] = [(counts, NO_LEVELS, NO_LEVELS)]
     if is_top and symbols.size >= FEWEST_FOR_LEVELS and min(symbols.shape) >= 16:
         octaves = _octaves(symbols, dtype, centre=int(counts.argmax()))
         for step in STEPS:
-            count, *levels = _levels(*octaves, step)
-            candidates += [(_tally(symbols, count, *levels), *levels)] * (count > 1)
+            count, rows, columns = _levels(*octaves, step)
+            if count > 1:
+                candidates.append((_tally(symbols, count, rows, columns), rows, columns))
     best, least = RAW, (1 - LEAST_SAVING) * symbols.size
     for counts, rows, columns in candidates:
         model = Model(_normalised(counts), rows, columns)

@@ -21,21 +21,21 @@ SAMPLED_VALUES = 1 << 16
 
 @register_format
 class Windowed(Format):
-    """16 columns take 24 bytes: a nibble each that indexes `powers`, then their sign and mantissa."""
+    """16 columns take 24 bytes: a nibble each that for `exponents`, then sign and mantissa."""
 
     kind = "windowed"
 
     def specs(self) -> dict[str, TensorSpec]:
         return {
             "codes": TensorSpec((self.rows, 24 * math.ceil(self.columns / 16)), torch.uint8),
-            "powers": TensorSpec((16,), torch.float32, by_row=False),
+            "exponents": TensorSpec((16,), torch.uint8, by_row=False),
         }
 
     def bits(self, tensors: Tensors) -> torch.Tensor:
         """The BF16 values, as int16."""
         runs = tensors["codes"].unflatten(1, (-1, 24))
         nibbles = torch.stack([runs[..., :8] & 15, runs[..., :8] >> 4], dim=-1).flatten(2)
-        exponents = tensors["powers"].bfloat16().view(torch.int16)[nibbles.int()]
+        exponents = (tensors["exponents"].short() << 7)[nibbles.int()]
         rest = runs[..., 8:].view(torch.int8).short() & -0x7F81
         return (exponents | rest).flatten(1)[:, : self.columns]
 
@@ -62,7 +62,7 @@ class Lossless(Dense):
         """Every pattern of bits is kept as it is."""
 
     def recoded(self, tensors: Tensors) -> Weight:
-        """What kernels hold. Code 0 is the exponent of zero, so it also stands for those kept apart."""
+        """What kernels hold. Code 0 is the exponent of zero, and stands for those kept apart."""
         values, format = tensors["values"].detach(), Windowed(rows=self.rows, columns=self.columns)
         lowest = _window_start(values)
         codes = values.new_empty(format.specs()["codes"].shape, dtype=torch.uint8)
@@ -80,8 +80,8 @@ class Lossless(Dense):
             runs[..., :8] = (pairs | pairs >> 4).to(torch.uint8).unflatten(1, (-1, 8))
             runs[..., 8:] = rest.unflatten(1, (-1, 16))
             places.append((apart[0] + rows.start) * self.columns + apart[1])
-        powers = torch.tensor([0, *range(lowest, lowest + WINDOW)], dtype=torch.int32) << 23
-        own = {"codes": codes, "powers": powers.view(torch.float32).to(codes.device)}
+        table = codes.new_tensor([0, *range(lowest, lowest + WINDOW)])
+        own = {"codes": codes, "exponents": table}
         at = torch.cat(places)
         rare = Scattered.holding(at, values.flatten()[at], self.rows, self.columns)
         return Sum.around(Weight(format, own), rare)

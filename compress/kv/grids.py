@@ -11,6 +11,7 @@ from compress.formats.cache import Rows, narrow
 from compress.formats.transform import hadamard
 
 TINY = 1e-12
+UNIT = 46.0
 
 
 @cache
@@ -20,10 +21,10 @@ def uniform_levels(bits: int, heads: int, lowest: int, device: torch.device) -> 
 
 @cache
 def gaussian_levels(bits: int, heads: int, device: torch.device) -> torch.Tensor:
-    """Lloyd and Max's levels for a unit Gaussian."""
+    """Lloyd and Max's levels for a Gaussian of deviation UNIT. Whole ones read faster."""
     count = 1 << 14
     quantiles = torch.special.ndtri((torch.arange(count, device=device) + 0.5) / count)
-    return fit_levels(quantiles[None], 2**bits, rounds=200).repeat(heads, 16 >> bits)
+    return fit_levels(UNIT * quantiles[None], 2**bits, rounds=200).round().repeat(heads, 16 >> bits)
 
 
 def fit_levels(x: torch.Tensor, count: int, rounds: int = 30) -> torch.Tensor:
@@ -63,7 +64,7 @@ def gaussian(x: torch.Tensor, bits: int, unbiased: bool = False) -> Rows:
     """
     x, levels = x.float(), gaussian_levels(bits, len(x), x.device)
     energy = x.square().mean(-1, keepdim=True)
-    codes = nearest(x * (energy + TINY).rsqrt(), levels[:, : 2**bits])
+    codes = nearest(x * (UNIT * (energy + TINY).rsqrt()), levels[:, : 2**bits])
     rounded = levels[0][codes]
     overlap = (x * rounded).mean(-1, keepdim=True)
     scales = energy / (overlap + TINY) if unbiased else overlap / rounded.square().mean(-1, True)

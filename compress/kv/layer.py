@@ -12,10 +12,12 @@ from compress.formats import Tensors
 from compress.formats.cache import Pages, Store
 from compress.kernels import prepare_attention
 from compress.kernels.attention import Attention, Scoring
+from compress.kernels.cpu.extension import return_freed_memory
 from compress.kv.methods import CachePolicy, CacheQuantizer, Held
 from compress.kv.pages import Spread, new_pages
 from compress.kv.timeline import Pass, Timeline
 
+WORTH_RETURNING = 1 << 21  # In bytes of exact rows. Their pages would pin the heap around them.
 CROP_MARGIN = 64  # A sliding layer keeps this many more, so that a draft can be taken back.
 
 
@@ -95,6 +97,9 @@ class Layer(CacheLayerMixin):
         self._kernel = None  # It would hold the prompt's exact rows until the next pass.
         thinned = [self._thinned(sequence, step) for sequence in range(len(pages))]
         self.store = replace(self.store, pages=tuple(thinned))
+        if store.exact.is_cpu and store.exact.nbytes >= WORTH_RETURNING:
+            del store, x
+            return_freed_memory()
 
     def held(self, sequence: int) -> tuple[Spread, Held]:
         """During a pass, once it has settled."""

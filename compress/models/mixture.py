@@ -45,9 +45,8 @@ class Mixture:
             own = [originals[expert] for expert in kept.tolist()]
             for index, shares in enumerate([] if mix is None else mix.tolist()):
                 if sum(map(bool, shares)) > 1:
-                    weight = sum(
-                        s * old.weight for s, old in zip(shares, originals, strict=True) if s
-                    )
+                    terms = zip(shares, originals, strict=True)
+                    weight = torch.stack([s * old.weight for s, old in terms if s]).sum(0)
                     own[index] = copy.copy(own[index])
                     own[index]._parameters = {"weight": nn.Parameter(weight, False), "bias": None}
             setattr(self.experts, side, nn.ModuleList(own))

@@ -35,6 +35,7 @@ class Fitting:
         # In memory, a coded grid is wider than a fixed one of the same accuracy.
         is_coded = recipe.entropy and not self.target.memory
         self.menu = (CodedMenu if is_coded else Menu)(outline, recipe)
+        self._spent = 0.0  # On the options of the latest plan.
         self.use(None)
 
     def use(self, survey: Survey | None) -> None:
@@ -89,7 +90,7 @@ class Fitting:
         return plan
 
     def _within(self, limit: float, figure: str) -> Plan:
-        """Headers and what is not chosen count too, so the budget is corrected by what a plan shows."""
+        """Headers and what is not chosen count too, so a plan's own figure corrects the budget."""
         best = self._planned(allocate(self._options, 0))
         smallest, spent = getattr(best, figure), self._spent
         per_unit = best.projection_values / 8 if figure == "bits_per_weight" else 1
@@ -109,7 +110,7 @@ class Fitting:
         context = self.target.context or min(USUAL_CONTEXT, context_length(config) or USUAL_CONTEXT)
         widest = max(self._outline.shapes[name][0] for name in self._outline.candidates)
         words, values = config.get_text_config().vocab_size, cache_bytes(config, 1, itemsize=1)
-        plans, least = [], math.inf
+        plans, least = list[tuple[float, float, Plan]](), math.inf
         for spec, (bits, kl) in self._caches().items():
             cache = values * (context * bits / 8 + 2 * EXACT_TOKENS * (spec is not None))
             # A packed cache takes a prompt in longer chunks.

@@ -120,7 +120,7 @@ def _coded_settings(method: str) -> list[dict[str, Any]]:
 @cache
 def _step(settings: tuple[tuple[str, Any], ...]) -> Quantize:
     fields = dict(settings)
-    return Quantize(**fields | {"options": dict(fields.get("options", ()))})
+    return Quantize.model_validate(fields | {"options": dict(fields.get("options", ()))})
 
 
 @cache

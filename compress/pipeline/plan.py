@@ -219,7 +219,7 @@ def make_plan(
     if len(recipe.steps) > len(recipe.trims) + bool(recipe.recovery) and not steps:
         raise CompressError("every layer is ignored, so nothing would be compressed: ignore fewer")
     groups = {block: tracing.groups(block, steps, ignored) for block in structure.blocks}
-    choices = {}
+    choices: dict[str, Choice] = {}
     for block in structure.blocks:
         choices |= block_choices(model, block, groups[block], steps)
     for name, shape in outline.shapes.items():

@@ -39,7 +39,7 @@ class Ranks:
         self, losses: Mapping[str, list[float]] | None
     ) -> dict[str, tuple[Decompose, Factors]]:
         """A matrix that is left out stays dense. Without losses, all lose about the same share."""
-        chosen = {}
+        chosen: dict[str, tuple[Decompose, Factors]] = {}
         for step in {id(step): step for step in self.steps.values()}.values():
             shapes = {name: self._shapes[name] for name, own in self.steps.items() if own is step}
             found = _by_rank(step, shapes) if step.rank else _by_share(step, shapes, losses or {})

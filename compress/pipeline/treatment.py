@@ -1,4 +1,4 @@
-"""All that the recipe does to one matrix: it may be factored, pruned and quantized, in that order."""
+"""All that the recipe does to one matrix: factoring, pruning and quantizing, in that order."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,7 +37,8 @@ class Treatment:
         step = self.quantize
         if step and (self.sparsity or self.factors) and step.method not in ROUNDING_METHODS:
             raise CompressError(
-                f"{step.method} can't follow pruning or decomposition: use {', '.join(ROUNDING_METHODS)}"
+                f"{step.method} can't follow pruning or decomposition: "
+                f"use {', '.join(ROUNDING_METHODS)}"
             )
         inputs = step and step.layout(*TYPICAL_SHAPE).inputs
         if step and self.factors and inputs and inputs.static:

@@ -37,7 +37,7 @@ class Trimming:
         self._outline, self._config = outline, outline.source.config
         self._blocks = outline.model.structure.blocks
         self.steps = {step.what: step for step in recipe.trims}
-        self._sites = {
+        self._sites: dict[str, list[Site]] = {
             what: find_sites(outline, what) for what in ("width", "heads") if what in self.steps
         }
         self._by_consumer = {s.consumer: s for sites in self._sites.values() for s in sites}
@@ -56,7 +56,7 @@ class Trimming:
 
     def choose(self, survey: Survey | None) -> Trim:
         notes: list[str] = []
-        blocks, units = self._kept_blocks(survey, notes), {}
+        blocks, units = self._kept_blocks(survey, notes), dict[Site, int]()
         for what, sites in self._sites.items():
             own = [site for site in sites if site.block in blocks]
             units |= self._kept_units(what, own, survey, notes)
@@ -88,7 +88,8 @@ class Trimming:
         most = sum(costs[site] * steps[site] for site in sites) / total
         if step.share > most + 1e-9:
             raise CompressError(
-                f"{step.spec} can't be met: give a share above 0, up to {math.floor(100 * most) / 100}"
+                f"{step.spec} can't be met: give a share above 0, "
+                f"up to {math.floor(100 * most) / 100}"
             )
         each = step.share * total / sum(costs.values())
         figures = {site: survey.figures[site.consumer] for site in sites} if survey else {}

@@ -85,7 +85,7 @@ class Trimmer:
         model.load(model.read(name))
         block, stages = model.module.get_submodule(name), self._outline.tracing.stages[name]
         sites = {site.consumer: site for site in self._trim.units if site.block == index}
-        stays, kept, calibration = index in self._trim.blocks, {}, None
+        stays, kept, calibration = index in self._trim.blocks, dict[Site, torch.Tensor](), None
         if self._entry.batches:
             before, after = self._streams(index), self._streams(index + 1)
             calls = self._entry.calls(index)
@@ -135,7 +135,12 @@ class Trimmer:
                     method = UNITS[self._steps[site.what].method]
                     arguments = site.size, self._trim.units[site], self._producer_norms(site)
                     kept[site], weight = method(problem, *arguments)
-                matrix.copy_(weight.to(self._model.dtype_of(f"{name}.weight")))
+                # Not in place: the matrix may be the memory of the caller's own model.
+                weight = weight.to(self._model.dtype_of(f"{name}.weight"))
+                is_transposed = isinstance(self._model.module.get_submodule(name), Conv1D)
+                self._model.load(
+                    {f"{name}.weight": weight.T.contiguous() if is_transposed else weight}
+                )
         return kept
 
     def _producer_norms(self, site: Site) -> torch.Tensor:
@@ -157,7 +162,7 @@ class Trimmer:
         sample: list[torch.Tensor] = []
 
         def count(_: nn.Module, args: Any, kwargs: Any) -> None:
-            x, chosen, gates = (*args, *kwargs.values())
+            x, chosen, gates = [*args, *kwargs.values()][:3]
             for expert in range(mixture.count):
                 tokens, rank = torch.where(chosen == expert)
                 usage.tokens[expert] += len(tokens)
@@ -191,7 +196,7 @@ class Trimmer:
 def _remove(model: nn.Module, site: Site, units: torch.Tensor) -> None:
     cuts = [(name, 0, site.rows(rows, units)) for name, rows in site.producers]
     for name, axis, kept in chain(cuts, [(site.consumer, 1, unit_columns(units, site.size))]):
-        module = model.get_submodule(name)
+        module: Any = model.get_submodule(name)
         weight = module.weight.index_select(1 - axis if isinstance(module, Conv1D) else axis, kept)
         module.weight = nn.Parameter(weight, requires_grad=False)
         if axis == 0 and module.bias is not None:

@@ -31,7 +31,7 @@ def frequency(usage: Usage, count: int, error: Error) -> Experts:
 
 
 def reap(usage: Usage, count: int, error: Error) -> Experts:
-    """Lasby et al., 2025. The mean is over an expert's own tokens, which spares rare specialists."""
+    """Lasby et al., 2025. The mean over an expert's own tokens spares rare specialists."""
     return Experts((usage.output / usage.tokens.clamp(min=1)).topk(count).indices.sort().values)
 
 

@@ -31,7 +31,7 @@ class Pattern:
         return torch.zeros_like(runs, dtype=torch.bool).scatter_(1, best, True).view(scores.shape)
 
     def order(self, channels: Channels) -> torch.Tensor:
-        """Deals the columns out by importance, back and forth, so that strong ones don't compete."""
+        """Deals the columns out by importance, back and forth, so strong ones don't compete."""
         assert self.run
         ranked = (channels.energy * channels.weight_energy()).argsort(descending=True, stable=True)
         rounds = ranked.view(self.run, -1).clone()

@@ -70,7 +70,7 @@ def wanda_scores(weight: torch.Tensor, problem: Problem) -> torch.Tensor:
 
 
 def softmax_shares(importances: list[float], mean: float, most: float) -> list[float]:
-    """StructPrune's shares to remove: the more important a layer, the less. None is above `most`."""
+    """StructPrune's shares to remove, up to `most`: the more important a layer, the less."""
     scores = torch.tensor(importances, dtype=torch.float64)
     weights = (-scores / scores.sum().clamp(min=1e-30) * len(scores) / 4).softmax(0)
     capped = torch.zeros_like(scores, dtype=torch.bool)

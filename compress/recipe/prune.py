@@ -84,7 +84,7 @@ def read_spec(spec: object) -> tuple[str, float, int | None]:
         kept, run = map(int, found.groups())
         if not 0 < kept < run <= LONGEST_RUN:
             raise ValueError(
-                f"{kept}:{run} is no pattern: N:M keeps N of every M, with 0 < N < M ≤ {LONGEST_RUN}"
+                f"{kept}:{run} is no pattern: N:M keeps N of each M, and 0 < N < M ≤ {LONGEST_RUN}"
             )
         return "N:M", 1 - kept / run, run
     return *named_share(spec, "pruning", METHODS.keys() - {"N:M"}, "2:4 or width:0.25"), None

@@ -1,4 +1,4 @@
-"""Distillation: each block alone, then the whole model. Only what helps on held-out text is kept."""
+"""Distillation of each block, then of the whole. Only what helps on held-out text is kept."""
 
 import math
 import random

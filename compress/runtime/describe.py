@@ -29,7 +29,6 @@ class Description:
         # Gemma-3 rotates by a table for each type of layer.
         self.layer_types = list(dict.fromkeys(self._layer_type(block) for block in body.layers))
         self.head_width = body.layers[0].self_attn.head_dim
-        self.key_heads = self._config.num_key_value_heads
         self.blocks = len(body.layers)
         try:
             self.decoder = native.Decoder(
@@ -38,11 +37,11 @@ class Description:
                 [self._block(block) for block in body.layers],
                 _norm(body.norm),
                 self._projection(model.lm_head),
-                self.key_heads,
                 self.head_width,
             )
         except (AttributeError, ValueError) as error:
             raise NotCovered(f"its blocks are unusual: {error}") from error
+        self.key_heads: list[int] = self.decoder.key_heads
 
     def _block(self, block: Any) -> Any:
         attention, mlp, config = block.self_attn, block.mlp, self._config

@@ -35,12 +35,13 @@ def is_plain(cache: Any) -> bool:
 
 
 class Memory:
-    buffer: torch.Tensor  # [blocks, (keys, values), sequences, key heads, capacity, head width]
-
     def __init__(self, model: Description, sequences: int, dtype: torch.dtype) -> None:
-        self.length = 0
-        shape = (model.blocks, 2, sequences, model.key_heads, 0, model.head_width)
-        self.buffer = torch.empty(shape, dtype=dtype, device="cpu")
+        self.length, self.dtype = 0, dtype
+        # For each block: [(keys, values), sequences, key heads, capacity, head width].
+        self.buffers = [
+            torch.empty((2, sequences, heads, 0, model.head_width), dtype=dtype, device="cpu")
+            for heads in model.key_heads
+        ]
         self._layers: list[Any] = []
 
     @classmethod
@@ -50,7 +51,7 @@ class Memory:
         fresh, held = cls(model, sequences, dtype), _behind.get(cache)
         if length := cache.get_seq_length():
             fresh._check_fits(cache)
-            if isinstance(held, cls) and held.buffer.dtype == dtype and held._shows_in(cache):
+            if isinstance(held, cls) and held.dtype == dtype and held._shows_in(cache):
                 held.length = length
                 return held
             fresh._copy(cache)
@@ -59,16 +60,18 @@ class Memory:
     def reserve(self, tokens: int) -> None:
         """Makes room for this many more."""
         needed = self.length + tokens
-        *outer, capacity, width = self.buffer.shape
-        if needed <= capacity:
+        if needed <= self.buffers[0].shape[3]:
             return
-        shape = (*outer, needed + max(min(needed, USUAL_GROWTH), needed // 8), width)
-        nbytes = math.prod(shape) * self.buffer.itemsize
-        raw = torch.frombuffer(huge_pages(nbytes), dtype=torch.uint8, count=nbytes)
-        larger = raw.view(self.buffer.dtype).view(shape)
-        larger[..., : self.length, :] = self.buffer[..., : self.length, :]
-        self.buffer, kind = larger, cache_type(larger.dtype)
-        self._layers = [native.LayerCache(own, kind) for own in larger.view(torch.uint8).numpy()]
+        capacity = needed + max(min(needed, USUAL_GROWTH), needed // 8)
+        shapes = [(*old.shape[:3], capacity, old.shape[4]) for old in self.buffers]
+        sizes = [math.prod(shape) for shape in shapes]
+        region = huge_pages(sum(sizes) * self.dtype.itemsize)
+        parts = torch.frombuffer(region, dtype=self.dtype, count=sum(sizes)).split(sizes)
+        larger = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        for new, old in zip(larger, self.buffers, strict=True):
+            new[..., : self.length, :] = old[..., : self.length, :]
+        self.buffers, kind = larger, cache_type(self.dtype)
+        self._layers = [native.LayerCache(own.view(torch.uint8).numpy(), kind) for own in larger]
 
     def begin(self, tokens: int, visible: np.ndarray | None) -> tuple[Place, list[Any]]:
         """Where the next tokens go, and each layer's native cache. `visible` covers all tokens."""
@@ -84,34 +87,31 @@ class Memory:
         """Sliding layers become full ones: the mask, not the cache, then keeps to the window."""
         if not self.length:
             return
-        if [type(layer) for layer in cache.layers] != [DynamicLayer] * len(self.buffer):
-            cache.layers = [DynamicLayer() for _ in self.buffer]
-        held = self.buffer[..., : self.length, :]
-        for layer, keys, values in zip(cache.layers, held[:, 0], held[:, 1], strict=True):
+        if [type(layer) for layer in cache.layers] != [DynamicLayer] * len(self.buffers):
+            cache.layers = [DynamicLayer() for _ in self.buffers]
+        for layer, buffer in zip(cache.layers, self.buffers, strict=True):
+            keys, values = buffer[..., : self.length, :]
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)
             layer.keys, layer.values = keys, values
         _behind[cache] = self
 
     def _check_fits(self, cache: DynamicCache) -> None:
-        blocks, _, sequences, heads, _, width = self.buffer.shape
-        found = {(*layer.keys.shape[:2], layer.keys.shape[3]) for layer in cache.layers}
-        if len(cache.layers) != blocks or found != {(sequences, heads, width)}:
+        found = [(*layer.keys.shape[:2], layer.keys.shape[3]) for layer in cache.layers]
+        if found != [(*buffer.shape[1:3], buffer.shape[4]) for buffer in self.buffers]:
             raise CompressError("the cache is from another model or batch size: start a new one")
 
     def _shows_in(self, cache: DynamicCache) -> bool:
-        views = [view for layer in cache.layers for view in (layer.keys, layer.values)]
-        start, stride = self.buffer.data_ptr(), self.buffer.stride()
-        apart = stride[1] * self.buffer.itemsize
-        return len(views[0]) == self.buffer.shape[2] and all(
-            view.data_ptr() == start + index * apart and view.stride() == stride[2:]
-            for index, view in enumerate(views)
+        return len(cache.layers) == len(self.buffers) and all(
+            (view.data_ptr(), view.stride(), len(view)) == (own.data_ptr(), own.stride(), len(own))
+            for layer, buffer in zip(cache.layers, self.buffers, strict=True)
+            for view, own in zip((layer.keys, layer.values), buffer, strict=True)
         )
 
     def _copy(self, cache: DynamicCache) -> None:
         length = cache.get_seq_length()
         self.reserve(length)
-        for (keys, values), layer in zip(self.buffer, cache.layers, strict=True):
+        for (keys, values), layer in zip(self.buffers, cache.layers, strict=True):
             kept = slice(length - layer.keys.shape[2], length)  # A sliding layer has the last few.
             keys[:, :, kept], values[:, :, kept] = layer.keys, layer.values
         self.length = length

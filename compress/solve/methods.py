@@ -80,10 +80,8 @@ def register_method(
         _, format, options = inspect.signature(solve).parameters
         summary = (inspect.getdoc(solve) or "").partition("\n")[0]
         takes = hints.get(format, Format), hints.get(options, Options)
-        hooks = adapt, scale, arrange
-        method = Method(
-            name, solve, *takes, needs_data, summary, scheme, *hooks, defaults, weighs_rows
-        )
+        facts = needs_data, summary, scheme, adapt, scale, arrange, defaults, weighs_rows
+        method = Method(name, solve, takes[0], takes[1], *facts)
         METHODS.add(name, method)
         return solve
 

@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
-from weights import ALL_FORMATS, random_matrix, rounded, same_tensors
+from tiny import relative_error
+from weights import ALL_FORMATS, SHAPED, random_matrix, rounded, same_tensors, shaped
 
 from compress import CompressError
 from compress.formats import FORMATS, AnyFormat, Node, Weight
@@ -71,12 +72,38 @@ def test_rows_can_be_taken_and_stacked(scheme):
     assert same_tensors(stacked, weight) == weight.format.splits_anywhere
 
 
+@pytest.mark.parametrize("name", SHAPED)
+@pytest.mark.parametrize("shape", [(64, 128), (37, 24), (12, 173)])
+def test_a_shaped_weight_is_what_its_format_declares(name, shape):
+    weight, x = shaped(name, random_matrix(*shape)), random_matrix(3, shape[1], seed=1)
+    weight.check("weight")
+    assert sum(tensor.nbytes for tensor in weight.tensors.values()) == weight.format.nbytes
+    assert TypeAdapter(AnyFormat).validate_python(weight.format.to_dict()) == weight.format
+    assert relative_error(weight.reference(x), x @ weight.decode().T) < (
+        0.03 if "A8" in name else 1e-5
+    )
+    torch.testing.assert_close(weight.take(torch.tensor([7, 2])).decode(), weight.decode()[[7, 2]])
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"), [("2:4", "mask"), ("svd", "order"), ("coded", "extra_places")]
+)
+def test_damaged_positions_are_refused(name, tensor):
+    weight = shaped(name, random_matrix(64, 128))
+    damaged = weight.tensors | {tensor: torch.full_like(weight.tensors[tensor], 7)}
+    with pytest.raises(CompressError, match="layer is no valid"):
+        Weight(weight.format, damaged).check("layer")
+
+
 def test_every_registered_format_is_under_contract():
     def kinds(format):
         parts = format.parts.values() if isinstance(format, Node) else ()
         return {format.kind}.union(*map(kinds, parts))
 
     formats = [rounded(name, random_matrix(16, 64)).format for name in ALL_FORMATS]
+    others = {name: shaped(name, random_matrix(64, 128)) for name in SHAPED}
+    others["in memory"] = others["lossless"].format.recoded(others["lossless"].tensors)
+    formats += [weight.format for weight in others.values()]
     assert set().union(*map(kinds, formats)) == set(FORMATS)
 
 

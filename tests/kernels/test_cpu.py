@@ -8,9 +8,9 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tiny import relative_error
-from weights import ALL_FORMATS, WEIGHT_ONLY, random_matrix, rounded, same_tensors
+from weights import ALL_FORMATS, SHAPED, WEIGHT_ONLY, random_matrix, rounded, same_tensors, shaped
 
-from compress.formats import Transformed
+from compress.formats import Lossless, Transformed, Weight
 from compress.kernels import Kernel, cpu, prepare
 from compress.kernels.moments import add_moments
 from compress.models.packed import PackedLinear
@@ -90,6 +90,31 @@ def test_zero_tiny_huge_and_nan_activations(isa, scheme):
     assert not y[[2, 4], 0].any()
     assert relative_error(y[[2, 4]], weight.reference(x[[2, 4]])) < 0.02
     assert y[3].isnan().all()
+
+
+@pytest.mark.parametrize("name", SHAPED)
+@pytest.mark.parametrize("shape", [(70, 192), (37, 24), (12, 173)])
+def test_shaped_products_match_the_reference(isa, name, shape):
+    weight = shaped(name, random_matrix(*shape))
+    kernel = prepare(weight, CPU)
+    assert kernel.name == isa
+    for tokens in (1, 3, 50):
+        x = random_matrix(tokens, shape[1], seed=1)
+        rounds = (
+            cpu.path_of(weight.format) == "integers" or "svd W4" in name
+        )  # Integer kernels round their inputs.
+        assert relative_error(kernel.multiply(x), weight.reference(x)) < (0.03 if rounds else 1e-5)
+    assert same_tensors(kernel.stored(), weight)
+    assert relative_error(kernel.lookup(torch.arange(shape[0])), weight.decode()) < 1e-5
+    y = random_matrix(2, shape[0])
+    assert relative_error(kernel.multiply_transposed(y), y @ weight.decode()) < 1e-5
+
+
+def test_a_lossless_kernel_holds_every_pattern_exactly(isa):
+    values = torch.arange(-(1 << 15), 1 << 15).short().view(torch.bfloat16).view(256, 256)
+    kernel = prepare(Weight(Lossless(rows=256, columns=256), {"values": values}), CPU)
+    assert kernel.stored().tensors["values"].view(torch.int16).equal(values.view(torch.int16))
+    assert kernel.lookup(torch.arange(256)).nan_to_num().equal(values.float().nan_to_num())
 
 
 def test_the_largest_codes_do_not_saturate(isa):

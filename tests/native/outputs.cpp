@@ -170,7 +170,7 @@ void report_decoder(int head_width, CacheType cache_type) {
                       norm(head_width), {}, norm(kWidth), {}, activation, 0,
                       blocks.empty() ? 1000 : 20, 0.3f, blocks.empty() ? 0.0f : 5.0f});
   const Integers embedding(kWords, kWidth);
-  const Decoder decoder(embedding, 20, blocks, norm(kWidth), Projection({&embedding}, {}), 2,
+  const Decoder decoder(embedding, 20, blocks, norm(kWidth), Projection({&embedding}, {}),
                         head_width);
   const Values rotations = draws.values(2 * kPrompt * head_width);
   std::vector<int64_t> ids(2 * kPrompt);

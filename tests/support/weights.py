@@ -4,8 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from compress.formats import Grid
-from compress.recipe import Quantize
+from compress.decompose.factors import ladder
+from compress.formats import Grid, Lossless, Weight
+from compress.formats.cache import Store
+from compress.kv import Spec
+from compress.kv.pages import new_pages
+from compress.pipeline.treatment import Treatment
+from compress.recipe import Decompose, Prune, Quantize
 from compress.recipe.schemes import SCHEMES
 from compress.solve import METHODS, Channels, Front, Problem
 from compress.solve.compose import solve_layout
@@ -26,6 +31,42 @@ COMPOSED = {
     "dgq": {"method": "dgq"},
 }
 ALL_FORMATS = [*ALL_SCHEMES, *COMPOSED]
+
+# Formats that are more than a rounding of each weight, by the steps that make them.
+SHAPED = {
+    "2:4": {"prune": "2:4"},
+    "2:4 W4": {"prune": "2:4", "scheme": "W4A16", "group_size": 16},
+    "4:8 W8A8": {"prune": "4:8", "scheme": "W8A8"},
+    "2:4 FP4": {"prune": "2:4", "scheme": "NVFP4A16"},
+    "bitmap W5": {"prune": "unstructured:0.6", "scheme": "W5A16_ASYM"},
+    "bitmap FP8": {"prune": "unstructured:0.3", "scheme": "FP8A16"},
+    "svd": {"family": "svd"},
+    "svd W4 2:4": {"family": "svd", "scheme": "W4A16", "prune": "2:4"},
+    "tucker": {"family": "tucker"},
+    "tt W8": {"family": "tt", "scheme": "W8A16"},
+    "ring": {"family": "ring"},
+    "stack": {"method": "bitstack", "scheme": "W3A16"},
+    "coded": {"method": "ecq"},
+    "lossless": {},
+}
+
+
+def shaped(name, matrix):
+    """A weight in one of SHAPED. A few of its values are far from the rest."""
+    settings, matrix = dict(SHAPED[name]), matrix.clone()
+    matrix.view(-1)[5::1201] *= 3e5 if name == "lossless" else 30
+    if name == "lossless":
+        format = Lossless(rows=len(matrix), columns=matrix.shape[1])
+        return Weight(format, {"values": matrix.bfloat16()})
+    spec, family = settings.pop("prune", None), settings.pop("family", None)
+    options = ladder(family, *matrix.shape) if family else [None]
+    return Treatment(
+        torch.bfloat16,
+        Quantize(**settings) if settings else None,
+        spec and Prune(spec=spec, method="wanda"),
+        family and Decompose(spec=f"{family}:0.5"),
+        options[2 * len(options) // 3],
+    ).solve_alone(Problem(matrix))
 
 
 def random_matrix(rows, columns, seed=0):
@@ -51,6 +92,16 @@ def rounded(name, matrix, group_size=None):
         return rtn.solve(problem, layout.leaf, rtn.options())
 
     return solve_layout(Problem(matrix), layout, Front.of(layout, channels, scales, order), nearest)
+
+
+def cached(spec, device, evicts):
+    """A layer's store for two sequences of different lengths, with two heads of 48."""
+    quantizer, lengths = Spec.parse(spec).quantizer.model_copy(update={"page": 40}), (9, 70)
+    x = random_matrix(4 * 70, 48).view(2, 2, 70, 48).to(device, torch.bfloat16)
+    pages = [new_pages(x[:, :, :length], 0, quantizer, {}) for length in lengths]
+    if evicts:
+        pages = [tuple(p.keeping(p.tokens() % 3 != p.heads()) for p in own) for own in pages]
+    return Store(torch.stack([x[:, :, :8]] * 2, dim=1), tuple(pages), lengths)
 
 
 def same_tensors(a, b):

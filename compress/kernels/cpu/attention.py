@@ -73,4 +73,7 @@ def _native_rows(rows: Rows, heads: int) -> Any:
         name: tensor.numpy().view(np.uint16) if tensor.dtype == torch.float16 else tensor.numpy()
         for name, tensor in rows.tensors().items()
     }
+    if (levels := arrays.get("levels")) is not None:
+        as_bytes = levels.clip(-128, 127).astype(np.int8)
+        arrays |= {"byte_levels": as_bytes.view(np.uint8)} if (as_bytes == levels).all() else {}
     return native.Rows(native.CacheType[rows.type], heads, rows.width, rows.bits, **arrays)

@@ -29,7 +29,9 @@ class Leaf:
     def of(weight: Weight) -> "Leaf":
         format, tensors = weight.format, weight.tensors
         codes = tensors["values" if isinstance(format, Dense) else "codes"]
-        extras = [tensors.get(name) for name in ("tables", "row_scales", "global_scale", "powers")]
+        extras = [
+            tensors.get(name) for name in ("tables", "row_scales", "global_scale", "exponents")
+        ]
         extra = next((t for t in extras if t is not None), level_table(codes.device))
         scales, zeros = tensors.get("scales", codes), tensors.get("zeros", codes)
         pointers = [tensor.contiguous() for tensor in (codes, scales, zeros, extra)]
@@ -128,10 +130,10 @@ def levels_of(
 
 
 @triton.jit
-def _windowed(row_starts, powers, first, columns, COLUMNS: tl.constexpr):
+def _windowed(row_starts, exponents, first, columns, COLUMNS: tl.constexpr):
     column = first + tl.arange(0, COLUMNS)[None, :]
     run, inside = row_starts + column // 16 * 24, column < columns
-    power = tl.load(powers + _fields(run, column % 16, inside, 4)).to(tl.int32, bitcast=True)
+    power = tl.load(exponents + _fields(run, column % 16, inside, 4)).to(tl.int32) << 23
     rest = tl.load(run + 8 + column % 16, mask=inside, other=0).to(tl.int32)
     return (power | (rest & 127) << 16 | rest >> 7 << 31).to(tl.float32, bitcast=True)
 

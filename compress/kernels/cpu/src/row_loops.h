@@ -23,15 +23,14 @@ void spread_row(const float* values, const uint8_t* bitmap, int64_t columns, flo
   for (; column < columns; ++column) out[column] = bitmap[column / 8] >> column % 8 & 1 ? *values++ : 0;
 }
 
+// By four marks: the place of the first that is set, and two bits up, that of the second.
+constexpr uint8_t kPlaces[16] = {0, 0, 0, 4, 0, 8, 9, 0, 0, 12, 13, 0, 14, 0, 0, 0};
+
 // One token's product with four rows of a 2:4 weight, whose columns are a multiple of 32. Each
 // value picks its input from registers, so there is no work for the zeros.
 void multiply_two_of_four(const Tiles& values, const uint8_t* bitmaps, int64_t row, const float* x,
                           float* y) {
-  // By four marks: the place of the first that is set, and a byte up, that of the second.
-  static constexpr uint32_t kPlaces[16] = {0, 0, 0, 0x100, 0, 0x200, 0x201, 0,
-                                           0, 0x300, 0x301, 0, 0x302, 0, 0, 0};
-  const Table places = load<Table>(kPlaces);
-  const Words run = lane_numbers() / 2 * 4, second = lane_numbers() % 2 * 8;
+  const Words run = lane_numbers() / 2 * 4, second = lane_numbers() % 2 * 2;
   const uint8_t* marks[kTileRows];
   UNROLL for (int r = 0; r < kTileRows; ++r)
     marks[r] = bitmaps + smaller(row + r, values.rows - 1) * (values.columns / 4);
@@ -39,11 +38,10 @@ void multiply_two_of_four(const Tiles& values, const uint8_t* bitmaps, int64_t r
     Floats sums[kTileRows] = {};
     decode_tiles<decltype(decoder), kTileRows>(
         values, row, 0, values.columns, [&](int r, uint64_t at, Floats v) {
-          if (r == 0) __builtin_prefetch(marks[0] + 2 * values.columns + at, 0, 2);
+          if (r == 0 && at % 16 == 0) __builtin_prefetch(marks[0] + 2 * values.columns + at, 0, 2);
           const Words all = splat<Words>(load<uint32_t>(marks[r] + at / 16 * 4));
           const Words own = all >> (run + uint32_t(kLanes < 16 ? at % 16 * 2 : 0));
-          const Words place = ((Words)look_up(places, own) >> second) + run;
-          sums[r] += v * pick(x + 2 * at, place);
+          sums[r] += v * pick_of_four(x + 2 * at, look_up_bytes(kPlaces, own & 15) >> second);
         });
     for (int r = 0; r < smaller(kTileRows, values.rows - row); ++r) y[r] = sum_of(sums[r]);
   });

@@ -113,6 +113,27 @@ ALWAYS_INLINE Words load_bytes(const void* from) {
 #endif
 }
 
+ALWAYS_INLINE Ints load_signed_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(load<SignedBytes>(from), Ints);
+#endif
+}
+
+// The low byte of each lane.
+ALWAYS_INLINE void store_bytes(void* to, Words x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  x = (Words)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
+  store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128((__m256i)x),
+                                                 _mm256_extracti128_si256((__m256i)x, 1))));
+#else
+  store(to, __builtin_convertvector(x, Bytes));
+#endif
+}
+
 ALWAYS_INLINE Floats load_float8_over_256(const void* from) {
 #if defined(__AVX512F__)
   Halves halves = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
@@ -177,12 +198,20 @@ ALWAYS_INLINE Words look_up_bytes(const uint8_t* table, Words bytes) {
 #endif
 }
 
-// By each index, from the 2 * kLanes floats at `from`. It reads 16 at least.
-ALWAYS_INLINE Floats pick(const float* from, Words index) {
+// Each pair of lanes has four floats at `from`, and a lane takes the one that its place names.
+ALWAYS_INLINE Floats pick_of_four(const float* from, Words place) {
 #if defined(__AVX512F__)
+  const Words index = (place & 3) | lane_numbers() / 2 * 4;
   return _mm512_permutex2var_ps(load<Floats>(from), (__m512i)index, load<Floats>(from + kLanes));
+#elif defined(__AVX2__)
+  // Permutes that cross the middle of a vector are several times as slow on AMD's CPUs.
+  return _mm256_blend_ps(_mm256_permutevar_ps(_mm256_loadu2_m128(from + 8, from), (__m256i)place),
+                         _mm256_permutevar_ps(_mm256_loadu2_m128(from + 12, from + 4), (__m256i)place),
+                         0xCC);
 #else
-  return look_up(load<Table>(from), index);
+  Floats result;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = from[lane / 2 * 4 + place[lane] % 4];
+  return result;
 #endif
 }
 
@@ -210,13 +239,13 @@ ALWAYS_INLINE unsigned marks_below(Words x, uint32_t limit) {
 #endif
 }
 
-// For each byte, a nibble for each of its bits: how many bits below that one are set.
+// For each byte, a nibble for each of its bits: the bit itself on top of how many below it are set.
 constexpr struct Ranks {
   uint32_t of[256] = {};
   constexpr Ranks() {
     for (unsigned marks = 0; marks < 256; ++marks)
       for (int bit = 0; bit < 8; ++bit)
-        of[marks] |= __builtin_popcount(marks & ((1 << bit) - 1)) << 4 * bit;
+        of[marks] |= (8 * (marks >> bit & 1) + __builtin_popcount(marks % (1 << bit))) << 4 * bit;
   }
 } kRanks;
 
@@ -225,9 +254,13 @@ ALWAYS_INLINE Words spread(Words x, unsigned marks) {
 #if defined(__AVX512F__)
   return (Words)_mm512_maskz_expand_epi32(marks, (__m512i)x);
 #else
-  const Table table{{(Floats)x}};
-  const Words ranks = splat<Words>(kRanks.of[marks]) >> 4 * lane_numbers() & 7;
-  return (Words)look_up(table, ranks) & -(splat<Words>(marks) >> lane_numbers() & 1);
+  const Words ranks = splat<Words>(kRanks.of[marks]) >> 4 * lane_numbers();
+#if defined(__AVX2__)
+  x = (Words)_mm256_permutevar8x32_epi32((__m256i)x, (__m256i)ranks);
+#else
+  x = (Words)look_up(Table{{(Floats)x}}, ranks & 7);
+#endif
+  return x & (Words)((Ints)(ranks << 28) >> 31);
 #endif
 }
 

@@ -84,13 +84,16 @@ struct TernaryDecoder {
 // 16 columns take 24 bytes: nibbles that choose their exponents, then their signs and mantissas.
 struct WindowedDecoder {
   static constexpr int kBits = 12;
-  LookupDecoder<4> exponents;
-  ALWAYS_INLINE void open(const uint8_t* powers, int64_t) { exponents.table = load<Table>(powers); }
+  const uint8_t* exponents;
+  ALWAYS_INLINE void open(const uint8_t* table, int64_t) { exponents = table; }
   ALWAYS_INLINE Floats operator()(const uint8_t* row, uint64_t column) const {
     const uint8_t* run = row + column / 16 * 24;
-    const int first = kLanes < 16 ? column % 16 : 0;
-    const Words rest = (Words)((Ints)(load_bytes(run + 8 + first) << 24) >> 8);
-    return (Floats)((Words)exponents(run, first) | (rest & 0x807F0000u));
+    const unsigned first = kLanes < 16 ? column % 16 : 0;
+    Words nibbles = splat<Words>(load<uint32_t>(run + first / 8 * 4));
+    if (kLanes > 8) nibbles = lane_numbers() < 8 ? nibbles : splat<Words>(load<uint32_t>(run + 4));
+    const Words codes = nibbles >> (lane_numbers() + first) % 8 * 4 & 15;
+    const Words rest = (Words)load_signed_bytes(run + 8 + first) << 16 & 0x807F0000u;
+    return (Floats)(look_up_bytes(exponents, codes) << 23 | rest);  // Code 0 has the exponent 0.
   }
 };
 

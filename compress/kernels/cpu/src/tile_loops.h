@@ -34,9 +34,10 @@ ALWAYS_INLINE void decode_tiles(const Tiles& w, int64_t first, int64_t start, in
       const uintptr_t next = ahead + uint64_t(column) / kTileColumns * kStepBytes;
       UNROLL for (int line = 0; line < kStepBytes; line += 64)
         __builtin_prefetch((void*)(next + line), 0, 2);
+      const int64_t whole = column & -kTileColumns;  // So that the compiler knows it too.
       UNROLL for (int part = 0; part < kTileColumns; part += kLanes) {
         UNROLL for (int r = 0; r < Rows; ++r)
-          use(r, column + part, decoders[r](codes[r], column + part));
+          use(r, whole + part, decoders[r](codes[r], whole + part));
       }
     }
   }

@@ -33,6 +33,19 @@ struct Span {
   const bool* visible;  // [count], or null
 };
 
+// Pages lie apart, so the hardware can't guess what comes next.
+ALWAYS_INLINE void prefetch_start(const Head& head, const Page& page, int rows) {
+  const auto prefetch = [](const void* from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)from + at, 0, 2);
+  };
+  const int64_t start = page.starts[head.number];
+  for (const Rows* own : {&page.keys, &page.values}) {
+    prefetch(own->codes + start * own->row_bytes, rows * own->row_bytes);
+    if (own->scales) prefetch(own->scales + start * own->groups, 4 * rows);
+    if (own->channel_offsets) prefetch(own->channel_offsets + head.number * head.width, 2 * head.width);
+  }
+}
+
 // Calls body(span) for the positions from `from` to `end`, at most `size` at a time.
 template <class Body>
 ALWAYS_INLINE void for_spans(const Head& head, int64_t from, int64_t end, int size, Body body) {
@@ -47,6 +60,7 @@ ALWAYS_INLINE void for_spans(const Head& head, int64_t from, int64_t end, int si
     const int64_t start = packed ? page.starts[head.number] : 0;
     const int64_t count = packed ? page.starts[head.number + 1] - start : end;
     const int64_t position = page.first - head.history.tokens;
+    if (index + 1 < head.history.count) prefetch_start(head, *head.history.pages[index + 1], size);
     for (int64_t at = from > position ? from - position : 0; at < count; at += size)
       body(Span{page.keys, page.values, start + at, position + at, int(smaller(size, count - at)),
                 packed || !head.visible ? nullptr : head.visible + at});
@@ -213,8 +227,7 @@ void score_span(const Head& head, const Span& span, const float* query, float* s
     if (keys.channel_scales) store(work + i, part * load_halves(keys.channel_scales + at + i));
   }
   if (keys.channel_scales) query = work;
-  with_reader(keys, head.number,
-              [&](auto read) { score_all(read, keys.codes + span.row * keys.row_bytes); });
+  with_rows(keys, head.number, span.row, count, width, (uint8_t*)(work + width), score_all);
   apply_scales(keys, span, scores);
   const float common = sum_of(shift);
   for (int i = 0; i < count; i += kLanes) store(scores + i, load<Floats>(scores + i) + common);
@@ -230,14 +243,13 @@ void add_span(const Head& head, const Span& span, Floats keep, float* weights, f
       add_columns<4>(read, out, i, keep, weights, rows, count, width);
     for (; i < width; i += kLanes) add_columns<1>(read, out, i, keep, weights, rows, count, width);
   };
+  alignas(64) float work[kSpanKeys * kMaxHeadWidth];
   if (!has_one_scale(values) || values.channel_offsets) {
-    alignas(64) float work[kSpanKeys * kMaxHeadWidth];
     widen_rows(values, head.number, span.row, count, width, work);
     return add_all(Float32{}, reinterpret_cast<uint8_t*>(work));
   }
   apply_scales(values, span, weights);
-  with_reader(values, head.number,
-              [&](auto read) { add_all(read, values.codes + span.row * values.row_bytes); });
+  with_rows(values, head.number, span.row, count, width, (uint8_t*)work, add_all);
 }
 
 void attend(const Head& head, int64_t position, const float* query, float* out) {

@@ -20,7 +20,7 @@ void init_rows(OwningRows* self, CacheType type, int64_t heads, int64_t width, i
                Array<const uint8_t, 2> codes, MaybeArray<float, 2> levels,
                MaybeArray<uint16_t, 2> scales, MaybeArray<uint16_t, 2> offsets,
                MaybeArray<uint8_t, 2> exponents, MaybeArray<uint16_t, 2> channel_scales,
-               MaybeArray<uint16_t, 2> channel_offsets) {
+               MaybeArray<uint16_t, 2> channel_offsets, MaybeArray<uint8_t, 2> byte_levels) {
   const int64_t count = codes.shape(0), row_bytes = codes.shape(1);
   const int64_t groups = scales ? scales->shape(1) : exponents ? exponents->shape(1) : 1;
   const auto fits = [](const auto& array, int64_t rows, int64_t columns) {
@@ -33,7 +33,8 @@ void init_rows(OwningRows* self, CacheType type, int64_t heads, int64_t width, i
     require(levels && bits >= 1 && bits <= 4 && 8 * row_bytes == width * bits, "bad table codes");
   else
     require(row_bytes == width * (type >= CacheType::int8 ? 1 : bytes_of_exact(type)), "bad codes");
-  require(fits(levels, heads, 16) && fits(scales, count, groups) && fits(offsets, count, groups) &&
+  require(fits(levels, heads, 16) && fits(byte_levels, heads, 16) &&
+              fits(scales, count, groups) && fits(offsets, count, groups) &&
               fits(exponents, count, groups) && fits(channel_scales, heads, width) &&
               fits(channel_offsets, heads, width),
           "a factor has the wrong shape");
@@ -41,11 +42,12 @@ void init_rows(OwningRows* self, CacheType type, int64_t heads, int64_t width, i
   new (self) OwningRows{
       {type, codes.data(), row_bytes, bits, data_or_null(levels), int(groups), data_or_null(scales),
        data_or_null(offsets), data_or_null(exponents), data_or_null(channel_scales),
-       data_or_null(channel_offsets)},
+       data_or_null(channel_offsets), data_or_null(byte_levels)},
       count,
       heads,
       width,
-      nb::make_tuple(codes, levels, scales, offsets, exponents, channel_scales, channel_offsets)};
+      nb::make_tuple(codes, levels, scales, offsets, exponents, channel_scales, channel_offsets,
+                     byte_levels)};
 }
 
 struct OwningPage : Page {
@@ -160,7 +162,7 @@ void bind_cache(nb::module_& module) {
       .def("__init__", init_rows, "type"_a, "heads"_a, "width"_a, "bits"_a, "codes"_a,
            "levels"_a = nb::none(), "scales"_a = nb::none(), "offsets"_a = nb::none(),
            "exponents"_a = nb::none(), "channel_scales"_a = nb::none(),
-           "channel_offsets"_a = nb::none());
+           "channel_offsets"_a = nb::none(), "byte_levels"_a = nb::none());
   nb::class_<OwningPage>(module, "Page").def("__init__", init_page);
   nb::class_<Place>(module, "Place")
       .def(nb::init<MaybeArray<bool, 2>, int64_t, int64_t, int64_t, int>(), "visible"_a.none(),

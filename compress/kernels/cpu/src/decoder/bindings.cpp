@@ -32,7 +32,8 @@ struct Context {
     for (const Block& block : decoder.blocks) {
       const OwningLayerCache* layer = layers[caches.size()];
       require(block.rotation < tables, "a rotation is missing");
-      require(layer && layer->key_heads == decoder.key_heads && layer->width == decoder.head_width,
+      require(layer && layer->key_heads == decoder.key_heads(block) &&
+                  layer->width == decoder.head_width,
               "the cache has the wrong shape");
       layer->check(step, block.out.columns / decoder.head_width);
       caches.push_back(*layer);
@@ -99,7 +100,13 @@ void bind_decoder(nb::module_& module) {
   nb::class_<Context>(module, "Context")
       .def(nb::init<Array<const float, 5>, Place, std::vector<const OwningLayerCache*>>());
   nb::class_<Decoder>(module, "Decoder")
-      .def(nb::init<const Linear&, float, std::vector<Block>, Norm, Projection, int, int>())
+      .def(nb::init<const Linear&, float, std::vector<Block>, Norm, Projection, int>())
+      .def_prop_ro("key_heads",
+                   [](const Decoder& decoder) {
+                     std::vector<int> counts;
+                     for (const Block& b : decoder.blocks) counts.push_back(decoder.key_heads(b));
+                     return counts;
+                   })
       .def("step", step, "context"_a, "ids"_a, "logits"_a.noconvert())
       .def("run_block", run_block, "context"_a, "index"_a, "hidden"_a.noconvert())
       .def("read_out", read_out, "hidden"_a, "logits"_a.noconvert(), "threads"_a);

@@ -22,6 +22,7 @@ struct Rows {
   const uint16_t *scales = nullptr, *offsets = nullptr;                  // [rows, groups]
   const uint8_t* exponents = nullptr;                                    // Scales, as powers of two.
   const uint16_t *channel_scales = nullptr, *channel_offsets = nullptr;  // [heads, width]
+  const uint8_t* byte_levels = nullptr;  // The levels as INT8, if they are whole numbers.
 };
 
 // Some tokens of one sequence. Head h has the rows from starts[h] to starts[h + 1].

@@ -46,6 +46,13 @@ struct Int8 {
   }
 };
 
+struct SignedLevels {
+  static constexpr int kBits = 8;
+  ALWAYS_INLINE Floats operator()(const uint8_t* row, int column) const {
+    return to_floats(load_signed_bytes(row + column));
+  }
+};
+
 struct Float8 {
   static constexpr int kBits = 8;
   ALWAYS_INLINE Floats operator()(const uint8_t* row, int column) const {
@@ -53,19 +60,25 @@ struct Float8 {
   }
 };
 
-// It reads the 16 codes around a column, and no byte beyond them.
+// Each lane's code, in its low bits. It reads among the 16 codes around a column, and no further.
+template <int Bits>
+ALWAYS_INLINE Words codes_at(const uint8_t* row, unsigned column) {
+  constexpr int kLastWord = 2 * Bits - 4;
+  const uint8_t* bytes = row + column / 16 * 2 * Bits;
+  const Words place = lane_numbers() + (kLanes < 16 ? column % 16 : 0);
+  if constexpr (Bits <= 2)
+    return splat<Words>(Bits == 1 ? load<uint16_t>(bytes) : load<uint32_t>(bytes)) >> place * Bits;
+  Words words = splat<Words>(load<uint32_t>(bytes + (kLanes < 16 ? column / 8 % 2 * kLastWord : 0)));
+  if (kLanes == 16) words = place < 8 ? words : splat<Words>(load<uint32_t>(bytes + kLastWord));
+  return words >> (place * Bits - place / 8 * 8 * kLastWord);
+}
+
 template <int Bits>
 struct Tabled {
   static constexpr int kBits = Bits;
   Table table;
   ALWAYS_INLINE Floats operator()(const uint8_t* row, unsigned column) const {
-    const uint8_t* bytes = row + column / 16 * 2 * Bits;
-    const Words place = lane_numbers() + (kLanes < 16 ? column % 16 : 0);
-    const Words low = splat<Words>(Bits == 1 ? load<uint16_t>(bytes) : load<uint32_t>(bytes));
-    if constexpr (Bits <= 2) return look_up(table, low >> place * Bits);
-    const Words high = splat<Words>(load<uint32_t>(bytes + 2 * Bits - 4));
-    const Words shift = place < 8 ? place * Bits : place * Bits - (16 * Bits - 32);
-    return look_up(table, (place < 8 ? low : high) >> shift);
+    return look_up(table, codes_at<Bits>(row, column));
   }
 };
 
@@ -84,6 +97,26 @@ ALWAYS_INLINE void with_reader(const Rows& rows, int head, Body body) {
   with_constant<1, 4>(rows.bits, [&]<int Bits>(Constant<Bits>) {
     body(Tabled<Bits>{load<Table>(rows.levels + 16 * head)});
   });
+}
+
+// Calls body(reader, codes) for `count` rows. Where vectors are too short for a table of floats,
+// one of whole numbers is twice as quick as bytes, so the rows are first made bytes in `room`.
+template <class Body>
+ALWAYS_INLINE void with_rows(const Rows& rows, int head, int64_t first, int count, int width,
+                             uint8_t* room, Body body) {
+  const uint8_t* codes = rows.codes + first * rows.row_bytes;
+  if (kLanes == 16 || !rows.byte_levels || rows.bits % 2 || width % sizeof(Words))
+    return with_reader(rows, head, [&](auto reader) { body(reader, codes); });
+  uint8_t table[16];
+  memcpy(table, rows.byte_levels + 16 * head, sizeof table);
+  for (int i = 0, bits = rows.bits; i < count * width; i += sizeof(Words)) {
+    __builtin_prefetch(codes + (i + count * width) * bits / 8, 0, 2);
+    Words x = bits == 4 ? load_shorts(codes + i / 2) : load_bytes(codes + i / 4);
+    x = bits == 4 ? (x | x << 8) & 0x00FF00FFu : (x | x << 12) & 0x000F000Fu;
+    x = bits == 4 ? (x | x << 4) & 0x0F0F0F0Fu : (x | x << 6) & 0x03030303u;
+    store(room + i, look_up_bytes(table, x));
+  }
+  body(SignedLevels{}, room);
 }
 
 void store_row(CacheType type, void* rows, int64_t position, const float* x, int width) {

@@ -75,21 +75,20 @@ void Projection::apply(const float* x, int64_t tokens, float* y, int threads) co
 }
 
 Decoder::Decoder(const Linear& embedding, float gain, std::vector<Block> blocks_, Norm norm_,
-                 Projection head_, int key_heads, int head_width)
+                 Projection head_, int head_width)
     : embedding(embedding),
       gain(gain),
       blocks(std::move(blocks_)),
       norm(std::move(norm_)),
       head(std::move(head_)),
-      key_heads(key_heads),
       head_width(head_width),
       width(embedding.columns) {
-  require(key_heads > 0 && head_width > 0, "there are no heads");
+  require(head_width > 0, "there are no heads");
   require(head_width <= kMaxHeadWidth, "its heads are over 256 wide");
   require(!blocks.empty() && fits(norm, width) && head.columns == width, "the head does not fit");
-  const int64_t keys = int64_t(key_heads) * head_width;
   for (const Block& b : blocks) {
-    require(b.qkv.columns == width && b.out.rows == width && b.out.columns % keys == 0 &&
+    const int64_t keys = int64_t(key_heads(b)) * head_width;
+    require(keys > 0 && b.qkv.columns == width && b.out.rows == width && b.out.columns % keys == 0 &&
                 b.qkv.rows == b.out.columns + 2 * keys && b.window > 0 && b.rotation >= 0,
             "the attention's shapes do not fit");
     require(b.gate_up.columns == width && b.gate_up.rows == 2 * b.down.columns &&
@@ -168,7 +167,7 @@ void Decoder::rotate(const Step& step, const Block& block, float* qkv) const {
   const int64_t tokens = step.sequences * step.tokens, heads = block.out.columns / head_width;
   for_tokens(tokens, step.threads, [&](int64_t token) {
     const float* cos = step.rotations + (block.rotation * tokens + token) * 2 * step.half;
-    for (int64_t head = 0; head < heads + key_heads; ++head) {
+    for (int64_t head = 0; head < heads + key_heads(block); ++head) {
       float* x = qkv + token * block.qkv.rows + head * head_width;
       normalise(head < heads ? block.query_norm : block.key_norm, x, x);
       loops().rotate(x, cos, cos + step.half, step.half);

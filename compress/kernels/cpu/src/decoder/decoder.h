@@ -49,12 +49,14 @@ struct Step : Tokens {
 class Decoder {
  public:
   Decoder(const Linear& embedding, float gain, std::vector<Block> blocks, Norm norm,
-          Projection head, int key_heads, int head_width);
+          Projection head, int head_width);
 
   // logits[sequences, kept, vocabulary] for each sequence's last `kept` tokens.
   void step(const Step&, const int64_t* ids, int64_t kept, float* logits) const;
   // Changes hidden[sequences, tokens, width], and leaves only the last `kept` of each sequence.
   void run_block(const Step&, int64_t index, float* hidden, int64_t kept) const;
+  // Pruning can leave each block its own number.
+  int key_heads(const Block& b) const { return (b.qkv.rows - b.out.columns) / 2 / head_width; }
   void read_out(const float* hidden, int64_t tokens, float* logits, int threads) const;
 
   const Linear& embedding;
@@ -62,7 +64,7 @@ class Decoder {
   const std::vector<Block> blocks;
   const Norm norm;
   const Projection head;
-  const int key_heads, head_width;
+  const int head_width;
   const int64_t width;
 
  private:

@@ -19,7 +19,7 @@ int64_t decode_rounds(AnsReader& reader, const uint32_t* table, const uint8_t* c
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const int64_t at = done + v * kLanes;
       const Words slot = gather(table, load_bytes(contexts + at) << kAnsBits | states[v] % kAnsSlots);
-      store(symbols + at, __builtin_convertvector(slot, Bytes));
+      store_bytes(symbols + at, slot);
       const Words frequency = (slot >> kFrequencyShift) % kAnsSlots + 1;
       const Words state = frequency * (states[v] >> kAnsBits) + (slot >> kPlaceShift);
       const unsigned hungry = marks_below(state, kAnsLow);

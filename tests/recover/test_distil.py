@@ -1,0 +1,85 @@
+import peft
+import pytest
+import tiny
+import torch
+
+import compress
+from compress.recover import distil
+
+TEXT = {"calib": tiny.texts(64), "samples": 64, "seq_len": 128}
+
+
+def recovered(source, out, steps, **settings):
+    recipe = {"steps": [*steps, {"kind": "recover", "epochs": 2, **settings}]}
+    return compress.run(source, out, recipe=recipe, **TEXT).report
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings"),
+    [
+        ([{"prune": "2:4", "method": "magnitude"}], {"learning_rate": 0.01}),
+        ([{"prune": "depth:0.5", "method": "late"}], {"learning_rate": 0.01}),
+        ([{"scheme": "W2A16", "method": "rtn", "low_rank": 2}], {"qat": True}),
+    ],
+)
+def test_training_lowers_the_loss_of_the_reloaded_model(source, tmp_path, steps, settings):
+    report = recovered(source, tmp_path / "best", steps, **settings)
+    untrained = compress.run(source, tmp_path / "plain", recipe={"steps": steps}).report
+    assert report.recovery.kl < 0.9 * report.recovery.kl_before
+    assert report.weight_bytes == untrained.weight_bytes
+    best, plain = (
+        tiny.typical_error(compress.load(tmp_path / n), tiny.model()) for n in ("best", "plain")
+    )
+    assert best < plain
+
+
+@pytest.mark.parametrize("rate", [50, 1e30])
+def test_training_that_fails_keeps_the_untrained_model(source, tmp_path, rate):
+    steps = [{"scheme": "W4A16", "method": "rtn"}]
+    report = recovered(source, tmp_path / "best", steps, learning_rate=rate)
+    compress.run(source, tmp_path / "plain", recipe={"steps": steps})
+    assert "did not help" in report.recovery.notes[-1]
+    assert torch.equal(*(tiny.logits(compress.load(tmp_path / n)) for n in ("best", "plain")))
+
+
+def test_it_resumes(source, out, monkeypatch, caplog):
+    save, steps = distil.Distillation._save, [{"scheme": "W3A16", "method": "rtn"}]
+
+    def interrupt(self):
+        save(self)
+        if self._state.steps >= 6:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(distil.Distillation, "_save", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            recovered(source, out, steps)
+    with caplog.at_level("INFO"):
+        assert recovered(source, out, steps).recovery.steps == 16
+    assert "Resuming the distillation after 6 steps" in caplog.text
+
+
+def test_the_time_budget_ends_it(source, out):
+    assert recovered(source, out, [{"method": "rtn"}], minutes=1e-6).recovery.steps == 0
+
+
+def test_lora_trains_on_pruned_and_factored_layers_and_reloads(source, out, tmp_path):
+    steps = [{"prune": "2:4", "method": "magnitude", "targets": "mlp"}]
+    steps += [{"decompose": "svd:0.3", "calibrated": False, "targets": "self_attn"}]
+    compress.run(source, out, recipe={"steps": steps})
+    model = peft.get_peft_model(
+        compress.load(out), peft.LoraConfig(target_modules=["q_proj", "up_proj"])
+    )
+    optimizer, losses = (
+        torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01),
+        [],
+    )
+    for _ in range(5):
+        losses.append(model(tiny.ids(), labels=tiny.ids()).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0] - 0.1
+    model.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(compress.load(out), tmp_path / "adapter")
+    assert torch.equal(tiny.logits(again), tiny.logits(model))

@@ -1,0 +1,124 @@
+"""The solvers that prune and decompose."""
+
+from itertools import product
+
+import pytest
+import torch
+from tiny import relative_error
+from weights import random_matrix
+
+from compress.decompose.factors import NETWORKS, Factors, ladder
+from compress.decompose.networks import network
+from compress.decompose.svd import low_rank, spectrum
+from compress.formats import Dense
+from compress.prune.experts import Usage, frequency, reap
+from compress.prune.masks import MASKS
+from compress.prune.pattern import Pattern
+from compress.prune.units import UNITS, softmax_shares
+from compress.solve import Problem, Statistics
+from compress.solve.allocate import allocate
+
+
+def exact(problem):
+    return Dense.holding(problem.weight.contiguous())
+
+
+def posed(weight, tokens=1024):
+    columns = weight.shape[1]
+    x = random_matrix(tokens, columns, 1) @ (
+        random_matrix(columns, columns, 2) * random_matrix(columns, 1, 3).exp()
+    )
+    statistics = Statistics(columns, weight.device)
+    statistics.add(x * random_matrix(1, columns, 4).exp())
+    statistics.finish()
+    return statistics.problem(weight, 0)
+
+
+@pytest.mark.parametrize("pattern", [Pattern(0.5, 4), Pattern(0.375, 8), Pattern(0.4)])
+def test_masks_keep_their_pattern_and_better_methods_lose_less(pattern):
+    problem, errors = posed(random_matrix(48, 160)), {}
+    for name, method in MASKS.items():
+        mask, weight = method(problem, pattern)
+        runs = mask.view(-1, pattern.run or 160)
+        assert (runs.sum(1) == pattern.kept(runs.shape[1])).all()
+        errors[name] = problem.error(weight * mask)
+    assert errors["admm"] < errors["sparsegpt"] < errors["wanda"] < errors["magnitude"]
+
+
+@pytest.mark.parametrize("size", [1, 16])
+def test_refitted_units_lose_less_than_those_removed_by_magnitude(size):
+    problem, count, errors = posed(random_matrix(32, 128)), 128 // size, {}
+    for name, method in UNITS.items():
+        left, weight = method(problem, size, 3 * count // 4, torch.zeros(count))
+        assert weight.any(0).view(count, size).all(1).nonzero()[:, 0].equal(left)
+        errors[name] = problem.error(weight)
+    assert errors["obs"] <= errors["structprune"] * 1.001 < errors["magnitude"] / 2
+
+
+def test_important_layers_lose_less_and_none_too_much():
+    shares = softmax_shares([1, 2, 40], mean=0.5, most=0.58)
+    assert shares[2] < shares[1] <= shares[0] <= 0.58
+    assert sum(shares) == pytest.approx(1.5)
+
+
+def test_reap_spares_a_rare_specialist():
+    usage = Usage(torch.tensor([100.0, 90, 2]), torch.tensor([50.0, 9, 4]))
+    assert [method(usage, 2, None).kept.tolist() for method in (reap, frequency)] == [
+        [0, 2],
+        [0, 1],
+    ]
+
+
+def test_the_loss_of_a_rank_is_what_its_spectrum_leaves():
+    problem = posed(random_matrix(40, 64))
+    losses, weight = spectrum(problem), low_rank(problem, 24, exact)
+    assert problem.error(weight.decode()) == pytest.approx(float(losses[24] / losses[0]), rel=0.01)
+    assert weight.format.nbytes == 4 * (24 * (40 + 64) - 24**2) + 2 * 40
+
+
+def test_a_matrix_of_low_rank_is_recovered():
+    matrix = random_matrix(50, 9) @ random_matrix(9, 70, 1)
+    assert relative_error(low_rank(posed(matrix), 9, exact).decode(), matrix) < 1e-4
+
+
+@pytest.mark.parametrize("family", NETWORKS)
+def test_a_matrix_with_the_structure_is_recovered(family):
+    f = Factors(family, 10 * (family == "tt"), a=4, b=4, r=5, s=6)
+    middle = (
+        random_matrix(20, 10, 1) @ random_matrix(10, 24, 2) if f.rank else random_matrix(20, 24, 1)
+    )
+    cores = [random_matrix(f.q * 6, 24), middle, random_matrix(16, f.q * 5, 3)]
+    axes = cores[2].view(16, f.q, 5), middle.view(4, 5, 4, 6), cores[0].view(f.q, 6, 24)
+    matrix = torch.einsum("iqr,arbs,qsj->aibj", *axes).reshape(64, 96)
+    nearby = [core + 0.05 * random_matrix(*core.shape, 9) for core in cores]
+    found = network(Problem(matrix), f, exact, *((20, nearby) if family == "ring" else ()))
+    assert relative_error(found.decode(), matrix) < 1e-5
+
+
+@pytest.mark.parametrize("family", NETWORKS)
+def test_fitting_to_the_inputs_beats_fitting_to_the_weights(family):
+    problem = posed(random_matrix(64, 96))
+    fits = [
+        network(p, ladder(family, 64, 96)[-4], exact) for p in (problem, Problem(problem.weight))
+    ]
+    assert problem.error(fits[0].decode()) < 0.6 * problem.error(fits[1].decode())
+
+
+@pytest.mark.parametrize(("family", "scale"), list(product(["svd", *NETWORKS], [0, 1])))
+def test_primes_zeros_and_singular_inputs_give_finite_factors_of_the_promised_size(family, scale):
+    problem, factors = posed(scale * random_matrix(37, 53), tokens=3), ladder(family, 37, 53)[3]
+    weight = (
+        low_rank(problem, factors.rank, exact)
+        if family == "svd"
+        else network(problem, factors, exact)
+    )
+    weight.check("weight")
+    assert weight.format == factors.format(
+        37, 53, lambda r, c: Dense(rows=r, columns=c, dtype="float32")
+    )
+
+
+def test_allocation_finds_what_a_greedy_choice_misses():
+    options = {"a": [(0, 10), (6, 0)], "b": [(0, 7), (5, 0)], "c": [(0, 7), (5, 0), (9, 1)]}
+    assert allocate(options, 10) == {"a": 0, "b": 1, "c": 1}
+    assert allocate(options, -1) == {"a": 0, "b": 0, "c": 0}
