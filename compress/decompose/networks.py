@@ -17,6 +17,7 @@ from compress.solve import Problem
 from compress.solve.corrections import best_factors
 
 ROUNDS, STEPS = 2, 6
+DRAG = 1e-6
 FIRST, MIDDLE, LAST = range(3)
 
 Cores = list[torch.Tensor]
@@ -123,7 +124,10 @@ class _Around:
             guess = inverses[0] @ residual @ inverses[1]
             energy, last = float((guess * residual).sum()), energy
             direction = guess + energy / last * direction
-            change = normal(direction)
+            # Where the other cores are singular, this keeps the step from wandering.
+            change = (
+                normal(direction) + DRAG * rows.diagonal()[:, None] * direction * columns.diagonal()
+            )
             if not (curvature := float((direction * change).sum())) > 0:
                 break
             x, residual = x + energy / curvature * direction, residual - energy / curvature * change

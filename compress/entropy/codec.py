@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from compress.entropy.container import DTYPES, MOST_AXES, Coded, Shape
+from compress.entropy.container import DTYPES, MOST_AXES, Coded, Shape, checksums_of
 from compress.entropy.modelling import choose_model, contexts_of
 from compress.entropy.reference import decode_slowly
 from compress.errors import CompressError
 from compress.formats import Format, Tensors, TensorSpec, Weight
-from compress.kernels.cpu.extension import native
+from compress.kernels.cpu.extension import HUGE_PAGE, Arena, native
 
 SUFFIX = ".coded"  # Of a coded tensor's name in a checkpoint.
 LEAST_GAIN = 32  # In bytes. It pays for the longer name.
+LEAST_FOR_HUGE_PAGES = 1 << 19
+
+_arena = Arena(4 * HUGE_PAGE)  # Not the kernels' own, whose weights would keep its regions.
 
 
 def check_available() -> None:
@@ -46,23 +49,24 @@ def encode(tensor: torch.Tensor, bits: int = 8) -> torch.Tensor | None:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         streams = list(pool.map(stream, product(range(0, shape.rows, step), range(shape.planes))))
     sizes = np.array([len(s) for s in streams], "<u4").reshape(-1, shape.planes)
-    coded = Coded(shape, step, models, sizes, np.frombuffer(b"".join(streams), np.uint8)).to_bytes()
+    joined = np.frombuffer(b"".join(streams), np.uint8)
+    coded = Coded(shape, step, models, sizes, checksums_of(joined, sizes), joined).to_bytes()
     if not tensor.nbytes / 4096 <= len(coded) <= tensor.nbytes - LEAST_GAIN:
         return None
     return torch.frombuffer(bytearray(coded), dtype=torch.uint8)
 
 
-def decode(data: torch.Tensor, name: str, threads: int = 0) -> torch.Tensor:
+def decode(data: torch.Tensor, name: str) -> torch.Tensor:
     try:
         coded = Coded.parse(data.numpy())
         shape = coded.shape
-        out = torch.empty(shape.spec.nbytes, dtype=torch.uint8, device="cpu")
+        out = _room(shape.spec.nbytes)
         if native is None:
             out.copy_(decode_slowly(coded))
         else:
-            arguments = coded.chunk_rows, coded.streams, coded.sizes.ravel(), out.numpy()
+            arguments = coded.chunk_rows, coded.streams, coded.sizes.ravel(), coded.checksums
             coders = _coders(shape, coded.models)
-            native.decode_fields(coders, *arguments, threads or torch.get_num_threads())
+            native.decode_fields(coders, *arguments, out.numpy(), torch.get_num_threads())
     except ValueError as error:
         raise damaged(name, error) from None
     return out.view(shape.spec.dtype).view(shape.spec.shape)
@@ -100,6 +104,13 @@ def coded_size(weight: Weight) -> int:
     widths = code_widths(weight.format)
     coded = {name: encode(tensor, widths.get(name, 8)) for name, tensor in weight.tensors.items()}
     return sum((weight.tensors[name] if c is None else c).nbytes for name, c in coded.items())
+
+
+def _room(nbytes: int) -> torch.Tensor:
+    """Filling fresh small pages takes about as long as decoding."""
+    if nbytes < LEAST_FOR_HUGE_PAGES:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    return _arena.allocate(nbytes)
 
 
 def _fields(shape: Shape) -> Any:

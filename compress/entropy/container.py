@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest as checksum
+from xxhash import xxh3_64_intdigest
 
 from compress.formats import TensorSpec
 
@@ -88,25 +88,26 @@ class Coded:
     chunk_rows: int
     models: list[Model]
     sizes: np.ndarray  # uint32 [chunks, planes]
+    checksums: np.ndarray  # uint64 [chunks]
     streams: np.ndarray  # uint8
 
-    def _chunks(self) -> list[np.ndarray]:
-        return np.split(self.streams, self.sizes.sum(1, dtype=np.int64).cumsum()[:-1])
-
     def to_bytes(self) -> bytes:
-        spec, sums = self.shape.spec, np.array([checksum(c.data) for c in self._chunks()], "<u8")
-        parts = [model.to_bytes() for model in self.models] + [self.sizes.tobytes(), sums.tobytes()]
+        spec = self.shape.spec
+        parts = [model.to_bytes() for model in self.models] + [
+            self.sizes.tobytes(),
+            self.checksums.tobytes(),
+        ]
         side = zlib.compress(b"".join(parts), wbits=-15)
         facts = DTYPES.index(spec.dtype), self.shape.bits, len(spec.shape), self.chunk_rows
         front = HEADER.pack(MAGIC, *facts, len(side)) + np.array(spec.shape, "<u8").tobytes() + side
-        return front + struct.pack("<Q", checksum(front)) + self.streams.tobytes()
+        return front + struct.pack("<Q", xxh3_64_intdigest(front)) + self.streams.tobytes()
 
     @staticmethod
     def parse(data: np.ndarray) -> "Coded":
-        """Raises ValueError unless it is whole."""
+        """Raises ValueError if its header or side is damaged. Decoding checks the chunks."""
         shape, chunk_rows, start, length = read_header(data[:LONGEST_HEADER].tobytes(), len(data))
         end = start + length
-        if data[end : end + 8].tobytes() != struct.pack("<Q", checksum(data[:end].data)):
+        if data[end : end + 8].tobytes() != struct.pack("<Q", xxh3_64_intdigest(data[:end].data)):
             raise ValueError("its header's checksum has changed")
         chunks = math.ceil(shape.rows / chunk_rows)
         most = shape.planes * (1 + 512 * MOST_CONTEXTS + shape.rows + shape.columns) + 24 * chunks
@@ -116,12 +117,16 @@ class Coded:
             raise ValueError("its tables do not inflate") from None
         models = [side.model(shape) for _ in range(shape.planes)]
         sizes = side.take("<u4", chunks * shape.planes).reshape(chunks, shape.planes)
-        coded = Coded(shape, chunk_rows, models, sizes, data[end + 8 :])
-        if sizes.sum(dtype=np.int64) != len(coded.streams):
-            raise ValueError("it is cut short, or too long")
-        if [checksum(chunk.data) for chunk in coded._chunks()] != side.take("<u8", chunks).tolist():
-            raise ValueError("a chunk's checksum has changed")
-        return coded
+        return Coded(shape, chunk_rows, models, sizes, side.take("<u8", chunks), data[end + 8 :])
+
+
+def checksums_of(streams: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """For each chunk, the sum of its 64-bit words, with the k-th from the end times 2k + 1."""
+    sums = []
+    for chunk in np.split(streams, sizes.sum(1, dtype=np.int64).cumsum()[:-1]):
+        words = np.pad(chunk, (0, -len(chunk) % 8)).view("<u8")
+        sums.append(words @ np.arange(2 * len(words) + 1, 1, -2).astype(np.uint64))
+    return np.array(sums, "<u8")
 
 
 def read_header(front: bytes, total: int) -> tuple[Shape, int, int, int]:

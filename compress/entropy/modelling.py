@@ -18,6 +18,7 @@ STEPS = (0.5, 0.25)  # In octaves. Finer levels fit better, and cost more to sto
 MOST_CONTEXTS = 32
 FEWEST_FOR_LEVELS = 1 << 14
 LEAST_SAVING = 0.01  # A raw plane is quicker to read.
+TABLE_COST = 3e-4  # Each table crowds the CPU's cache, so it must save this share.
 NO_LEVELS = np.empty(0, np.int8)
 RAW = Model(np.empty((0, 256), np.uint16), NO_LEVELS, NO_LEVELS)
 
@@ -36,7 +37,8 @@ def choose_model(symbols: np.ndarray, dtype: torch.dtype, is_top: bool) -> Model
     for counts, rows, columns in candidates:
         model = Model(_normalised(counts), rows, columns)
         bits = (counts * np.log2(SLOTS / np.maximum(model.frequencies, 1))).sum()
-        if (size := bits / 8 + len(zlib.compress(model.to_bytes()))) < least:
+        size = bits / 8 * (1 + TABLE_COST * len(counts)) + len(zlib.compress(model.to_bytes()))
+        if size < least:
             best, least = model, size
     return best
 

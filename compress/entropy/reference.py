@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from compress.entropy.container import Coded, Model
+from compress.entropy.container import Coded, Model, checksums_of
 from compress.entropy.modelling import SLOTS
 from compress.formats.bits import pack_bits
 
@@ -13,6 +13,8 @@ LOWEST_STATE = 1 << 16
 def decode_slowly(coded: Coded) -> torch.Tensor:
     """The tensor's bytes."""
     shape = coded.shape
+    if (checksums_of(coded.streams, coded.sizes) != coded.checksums).any():
+        raise ValueError("a chunk's checksum has changed")
     planes = np.empty((shape.rows, shape.columns, shape.planes), np.uint8)
     streams = iter(np.split(coded.streams, coded.sizes.ravel().cumsum(dtype=np.int64)[:-1]))
     for first in range(0, shape.rows, coded.chunk_rows):

@@ -10,7 +10,7 @@ from weights import random_matrix
 from compress import CompressError
 from compress.entropy import codec
 from compress.entropy.codec import coded_size, decode, encode
-from compress.entropy.container import Coded
+from compress.entropy.container import Coded, checksums_of
 from compress.formats.bits import pack_bits
 from compress.recipe import Quantize
 from compress.solve import Problem
@@ -99,6 +99,7 @@ def test_lies_under_true_checksums_are_errors_too(seed, part):
         coded.sizes[0] = coded.sizes[0, 0] - 1 - seed % 99, coded.sizes[0, 1] + 1 + seed % 99
     else:
         coded.streams[30_000 + seed % 256] ^= 64
+    coded = replace(coded, checksums=checksums_of(coded.streams, coded.sizes))
     with pytest.raises(CompressError, match="layer is damaged"):
         decode(torch.frombuffer(bytearray(coded.to_bytes()), dtype=torch.uint8), "layer")
 

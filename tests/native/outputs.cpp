@@ -11,6 +11,7 @@
 #include "integer.h"
 #include "isa.h"
 #include "nodes.h"
+#include "rebuilt.h"
 #include "sparse.h"
 #include "tiles.h"
 
@@ -123,6 +124,60 @@ void report_tiles(int64_t rows, int64_t columns) {
   for (int bits = 2; bits <= 4; ++bits)
     coded(Leaf(int(Leaf::table2) + bits - 2), columns, divide_up(columns * bits, 8),
           draws.halves(rows << bits));
+  for (int bits = 2; bits <= 8; ++bits)
+    coded(Leaf(int(Leaf::integer2) + bits - 2), 32, divide_up(columns * bits, 8),
+          draws.halves(2 * groups));
+  Memory exponents(16 * rows);
+  for (size_t at = 0; at < exponents.size(); ++at) exponents[at] = at % 16 ? 112 + at % 16 : 0;
+  coded(Leaf::windowed, columns, divide_up(columns, 16) * 24, exponents);
+}
+
+// Two of each four columns, or every third, with FP16 values.
+void report_masked(int64_t rows, int64_t columns) {
+  const int64_t row_bytes = divide_up(columns, 8);
+  for (const int run : {4, 3}) {
+    Memory bitmaps(rows * row_bytes);
+    const int64_t kept = columns / run * (run - 2);
+    for (int64_t row = 0; row < rows; ++row)
+      for (int64_t at = 0; at < kept; ++at) {
+        const int64_t column = at / (run - 2) * run + (at % (run - 2) + row) % run;
+        bitmaps[row * row_bytes + column / 8] |= 1 << column % 8;
+      }
+    Memory codes = draws.halves(rows * kept);
+    codes.resize(codes.size() + TileLinear::kSlack);
+    const TileLinear values(Leaf::float16, rows, kept, kept, 1, codes, {});
+    report_products("masked" + to_string(run), MaskedLinear(values, columns, bitmaps));
+  }
+}
+
+// One query and a tile of them, over a page of each width of code.
+void report_packed_attention(int width) {
+  constexpr int kRows = 70, kTokens = 20;
+  const int32_t starts[] = {0, 3, kRows};
+  for (int bits = 1; bits <= 4; ++bits) {
+    const Memory codes = draws.bytes(kRows * width * bits / 8, {0xFF, 0xFF});
+    const Memory scales = draws.halves(kRows), means = draws.halves(2 * width);
+    Values levels(32);
+    Memory bytes(32);
+    for (int at = 0; at < 32; ++at) bytes[at] = int(levels[at] = at % (1 << bits) - 1);
+    Rows values{CacheType::table, codes.data(), width * bits / 8, bits, levels.data()};
+    values.scales = (const uint16_t*)scales.data(), values.byte_levels = bytes.data();
+    Page page{values, values, starts, 0};
+    page.keys.channel_offsets = (const uint16_t*)means.data();
+    const Page* pages[] = {&page};
+    const History history{pages, 1, kRows};
+    const Values given = draws.values(kTokens * 6 * width);
+    report("packed" + to_string(width) + ":" + to_string(bits), [&] {
+      Memory exact(2 * 2 * kTokens * width * 2);
+      Values qkv = given, out(kTokens * 2 * width);
+      const LayerCache cache{exact.data(), CacheType::float16, kTokens, 2, width, &history};
+      const Tokens step{1, kTokens, 0, kTokens - 2, nullptr, 0, kThreads};
+      const Attention attention{2, 60, 0.05f, 0};
+      attention.remember(cache, step, qkv.data());
+      attention.attend(cache, step, qkv.data(), out.data(), kTokens);
+      return out;
+    });
+  }
 }
 
 void report_nodes(int64_t rows, int64_t columns) {
@@ -203,7 +258,9 @@ int main() {
     report_integers(rows, columns);
     report_tiles(rows, columns);
     report_nodes(rows, columns);
+    report_masked(rows, columns);
   }
+  for (int width : {48, 64}) report_packed_attention(width);
   for (int head_width : {10, 16, 80})
     for (CacheType type : {CacheType::float32, CacheType::bfloat16, CacheType::float16})
       report_decoder(head_width, type);

@@ -38,15 +38,14 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-class _Arena:
+class Arena:
     """Lays weights end to end on huge pages, which read much faster than small ones.
 
     A region goes back to the system when the last weight in it is freed.
     """
 
-    REGION = 32 * HUGE_PAGE
-
-    def __init__(self) -> None:
+    def __init__(self, region: int) -> None:
+        self._region = region
         self._lock = threading.Lock()
         self._free = memoryview(b"")
 
@@ -55,13 +54,13 @@ class _Arena:
             return torch.empty(nbytes, dtype=torch.uint8)
         with self._lock:
             if nbytes > len(self._free):
-                self._free = huge_pages(max(nbytes, self.REGION))
+                self._free = huge_pages(max(nbytes, self._region))
             memory = torch.frombuffer(self._free, dtype=torch.uint8, count=nbytes)
             self._free = self._free[nbytes + -nbytes % 64 :]
         return memory
 
 
-allocate = _Arena().allocate
+allocate = Arena(32 * HUGE_PAGE).allocate
 
 
 class NativeKernel(Kernel):

@@ -215,14 +215,20 @@ ALWAYS_INLINE Floats pick_of_four(const float* from, Words place) {
 #endif
 }
 
-ALWAYS_INLINE Words gather(const uint32_t* table, Words index) {
+// By kLanes indices in memory.
+ALWAYS_INLINE Words gather(const uint32_t* table, const uint32_t* index) {
 #if defined(__AVX512F__)
-  return (Words)_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, (__m512i)index, table, 4);
+  return (Words)_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, load<__m512i>(index), table, 4);
 #elif defined(__AVX2__)
-  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)index, 4);
+  // Broadcasts and blends are quicker than the gathering instruction on AMD's CPUs.
+  const auto one = [&](int lane) { return _mm256_set1_epi32(table[index[lane]]); };
+  const auto two = [&](int lane) { return _mm256_blend_epi32(one(lane), one(lane + 1), 0xAA); };
+  const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xCC); };
+  return (Words)_mm256_blend_epi32(four(0), four(4), 0xF0);
 #else
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) index[lane] = table[index[lane]];
-  return index;
+  Words result;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = table[index[lane]];
+  return result;
 #endif
 }
 

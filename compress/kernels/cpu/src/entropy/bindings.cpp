@@ -42,12 +42,12 @@ nb::bytes encode(const PlaneCoder& coder, Array<const uint8_t, 2> symbols, int64
 }
 
 void decode(std::vector<const PlaneCoder*> coders, int64_t chunk_rows,
-            Array<const uint8_t, 1> streams, Array<const uint32_t, 1> sizes, Array<uint8_t, 1> out,
-            int threads) {
+            Array<const uint8_t, 1> streams, Array<const uint32_t, 1> sizes,
+            Array<const uint64_t, 1> checksums, Array<uint8_t, 1> out, int threads) {
   require(threads > 0, "there must be a thread");
   nb::gil_scoped_release unlocked;
   decode_fields(coders, chunk_rows, {streams.data(), streams.size()}, copy_of(sizes),
-                {out.data(), out.size()}, threads);
+                copy_of(checksums), {out.data(), out.size()}, threads);
 }
 
 }  // namespace
@@ -71,7 +71,7 @@ void bind_entropy(nb::module_& module) {
              new (self) PlaneCoder(fields, contexts, copy_of(frequencies));
            })
       .def("encode", encode);
-  module.def("decode_fields", decode, arg(), arg(), arg(), arg(), arg().noconvert(), arg());
+  module.def("decode_fields", decode, arg(), arg(), arg(), arg(), arg(), arg().noconvert(), arg());
 }
 
 }  // namespace compress

@@ -169,9 +169,17 @@ const uint8_t* PlaneCoder::decode(ByteSpan stream, int64_t first_row, int64_t ro
   return ended && reader.next == reader.end ? room : nullptr;
 }
 
+uint64_t checksum(ByteSpan bytes) {
+  uint64_t sum = 0, sum_of_sums = 0, last = 0;
+  size_t at = 0;
+  for (; at + 8 <= bytes.size(); at += 8) sum_of_sums += sum += load<uint64_t>(&bytes[at]);
+  if (at < bytes.size()) memcpy(&last, &bytes[at], bytes.size() - at), sum_of_sums += sum += last;
+  return sum + 2 * sum_of_sums;
+}
+
 void decode_fields(const std::vector<const PlaneCoder*>& coders, int64_t chunk_rows,
-                   ByteSpan streams, std::span<const uint32_t> sizes, std::span<uint8_t> out,
-                   int threads) {
+                   ByteSpan streams, std::span<const uint32_t> sizes,
+                   std::span<const uint64_t> checksums, std::span<uint8_t> out, int threads) {
   require(!coders.empty() && !std::count(coders.begin(), coders.end(), nullptr), "it has no plane");
   const Fields fields = coders[0]->fields;
   const int64_t planes = fields.planes();
@@ -181,6 +189,7 @@ void decode_fields(const std::vector<const PlaneCoder*>& coders, int64_t chunk_r
   require(chunk_rows > 0 && chunk_rows <= kLargestChunk / fields.columns, "its chunks are too large");
   const int64_t chunks = divide_up(fields.rows, chunk_rows);
   require(int64_t(coders.size()) == planes && int64_t(sizes.size()) == chunks * planes &&
+              int64_t(checksums.size()) == chunks &&
               uint64_t(fields.rows) * fields.row_bytes() == out.size(),
           "its sizes disagree");
   std::vector<size_t> starts = {0};
@@ -190,6 +199,9 @@ void decode_fields(const std::vector<const PlaneCoder*>& coders, int64_t chunk_r
   std::atomic<bool> whole{true};
   parallel_for(chunks, threads, [&](int64_t chunk) {
     const int64_t first = chunk * chunk_rows, rows = smaller(chunk_rows, fields.rows - first);
+    const size_t start = starts[chunk * planes], end = starts[(chunk + 1) * planes];
+    if (checksum(streams.subspan(start, end - start)) != checksums[chunk])
+      return void(whole = false);
     const Temporary room(divide_up(planes * rows * fields.columns, 4));
     const uint8_t* symbols[4];
     for (int64_t plane = 0, at = chunk * planes; plane < planes; ++plane, ++at) {
@@ -199,7 +211,7 @@ void decode_fields(const std::vector<const PlaneCoder*>& coders, int64_t chunk_r
     }
     fields.join(symbols, rows, out.data() + first * fields.row_bytes());
   });
-  require(whole, "a stream does not decode");
+  require(whole, "a chunk's checksum has changed, or it does not decode");
 }
 
 }  // namespace compress

@@ -52,8 +52,12 @@ class PlaneCoder {
   std::vector<uint32_t> slots_;
 };
 
-// `sizes` has those of the streams: for each chunk, one for each plane. Throws if any is damaged.
+// The sum of the 64-bit words, the k-th from the end times 2k + 1. Any change to one word shows.
+uint64_t checksum(ByteSpan);
+
+// Each chunk has a size for each plane's stream, and a checksum. Throws if any is damaged.
 void decode_fields(const std::vector<const PlaneCoder*>&, int64_t chunk_rows, ByteSpan streams,
-                   std::span<const uint32_t> sizes, std::span<uint8_t> out, int threads);
+                   std::span<const uint32_t> sizes, std::span<const uint64_t> checksums,
+                   std::span<uint8_t> out, int threads);
 
 }  // namespace compress
