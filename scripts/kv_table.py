@@ -27,7 +27,7 @@ SPECS = (
     "none int8 fp8 int4 int3 int2 kivi:4 kivi:2 turboquant turboesm bfp mustafar xquant xquant-cl"
 )
 POLICIES = "window snapkv tangram triattention kvmerger gemfilter"
-WINDOW, LONG = 1024, 4096
+WINDOW, LONG = 1024, 2048
 
 
 def running(options: argparse.Namespace, spec: str) -> dict[str, float]:
@@ -42,7 +42,7 @@ def running(options: argparse.Namespace, spec: str) -> dict[str, float]:
         new_cache = design.new_cache
         model.generate = Generate(model, DefaultCache(design.spec, design.calibration()))
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    _, decode = rates(model, Workload(LONG, 8 if "xquant" in spec else 65))
+    _, decode = rates(model, Workload(LONG, 4 if "xquant" in spec else 65))
     figures = {"decode": decode, "peak": peak_memory()}
     trials = [
         hidden_facts(text.flatten().tolist(), WINDOW - 64, depth, seed, tokenizer)

@@ -45,7 +45,8 @@ def write_companions(source: Source, folder: Path) -> None:
 def stored_config(source: Source) -> dict[str, Any]:
     """The source's config.json, as close to its own words as can be."""
     if source.location is None:
-        return without_paths(json.loads(source.config.to_json_string()))
+        config = json.loads(source.config.to_json_string())
+        return without_paths({key: value for key, value in config.items() if key != PLAIN_KEY})
     config = without_paths(hub.read_json(source.location.folder / hub.CONFIG))
     config.pop(PLAIN_KEY, None)
     if not getattr(source.config, "tie_word_embeddings", True):

@@ -160,6 +160,11 @@ class _Surveyor:
                 left_out += float(((output - hidden).detach() * gradient).sum(-1).square().sum())
                 (self._gradients[batch],) = torch.autograd.grad(output, hidden, gradient)
         self._found["blocks"].insert(0, 0.5 * left_out / self._tokens)
+        for stage in (stage for stage in stages if stage.experts):
+            # An expert that this text never reached may still matter to another.
+            usual = torch.stack([squares[unit[0]].mean() for unit in stage.units]).mean()
+            for unit in stage.units:
+                squares[unit[0]] += ROW_FLOOR * usual
         for unit, statistics in inputs.items():
             with naming_overflow(f"{name}.{unit[0]}"):
                 statistics.finish()

@@ -95,7 +95,7 @@ class Recipe(Section):
         if not (
             self.steps or self.target or self.entropy or self.kv or self.embedding or self.head
         ):
-            raise ValueError("steps: there must be at least one")
+            raise ValueError("steps: there must be at least 1")
         if twice := [kind for kind in kinds if kinds.count(kind) > 1]:
             raise ValueError(f"{twice[0]} is asked for twice: keep one")
         if self.recovery and not (by_matrix or self.trims or self.target):
