@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 Key = TypeVar("Key")
 Option = tuple[float, float]  # Its cost and its loss.
 
+REFILLS = 3
 GAP, NODES = 2e-3, 2000  # A limit in seconds would make the result depend on the machine.
 
 
@@ -19,8 +20,12 @@ def allocate(options: Mapping[Key, Sequence[Option]], budget: float) -> dict[Key
     useful = [_frontier(options[key]) for key in keys]
     owners = np.repeat(np.arange(len(keys)), [len(own) for own in useful])
     indices = np.concatenate(useful)
-    costs, losses = np.array([options[keys[o]][i] for o, i in zip(owners, indices, strict=True)]).T
+    costs, losses = np.array([options[keys[o]][i] for o, i in zip(owners, indices, strict=True)], float).T
     chosen = _by_price(costs, losses, owners, budget)
+    for _ in range(REFILLS):
+        # One large step that doesn't fit would keep the price too high for all the small ones.
+        fits = costs <= costs[chosen][owners] + max(0, budget - costs[chosen].sum())
+        chosen = _by_price(costs, np.where(fits, losses, np.inf), owners, budget)
     if costs[chosen].sum() <= budget and losses[chosen].sum() > 0:
         # The best lies close to what one price for all gives, which keeps the program small.
         near = np.flatnonzero(np.abs(np.arange(len(costs)) - chosen[owners]) <= 2)
@@ -58,7 +63,9 @@ def _by_price(
     chosen, low, high = starts, -120.0, 60.0
     for _ in range(40):
         middle = (low + high) / 2
-        found = np.lexsort((losses + 2**middle * costs, owners))[starts]
+        totals = losses + 2**middle * costs
+        (least,) = (totals == np.minimum.reduceat(totals, starts)[owners]).nonzero()
+        found = least[np.searchsorted(least, starts)]
         if costs[found].sum() <= budget:
             chosen, high = found, middle
         else:

@@ -121,4 +121,6 @@ def test_primes_zeros_and_singular_inputs_give_finite_factors_of_the_promised_si
 def test_allocation_finds_what_a_greedy_choice_misses():
     options = {"a": [(0, 10), (6, 0)], "b": [(0, 7), (5, 0)], "c": [(0, 7), (5, 0), (9, 1)]}
     assert allocate(options, 10) == {"a": 0, "b": 1, "c": 1}
+    lumpy = {"large": [(0, 1e6), (100, 0)], "small": [(k, 1 / (k + 1)) for k in range(60)]}
+    assert allocate(lumpy, 50) == {"large": 0, "small": 50}
     assert allocate(options, -1) == {"a": 0, "b": 0, "c": 0}
