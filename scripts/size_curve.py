@@ -35,7 +35,9 @@ def measure(point: Point, calib: str, text: str) -> None:
 def draw(points: list[Point], path: Path) -> None:
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "compress", "font.size": 9}
     models = list(dict.fromkeys(point["model"] for point in points))
-    figure, panels = pyplot.subplots(1, len(models), figsize=(6.4 * len(models), 3.4), squeeze=False)
+    figure, panels = pyplot.subplots(
+        1, len(models), figsize=(6.4 * len(models), 3.4), squeeze=False
+    )
     for model, panel in zip(models, panels[0], strict=True):
         own = [point for point in points if point["model"] == model]
         for series in dict.fromkeys(point["series"] for point in own):

@@ -48,7 +48,8 @@ def stored_config(source: Source) -> dict[str, Any]:
         config = json.loads(source.config.to_json_string())
         return without_paths({key: value for key, value in config.items() if key != PLAIN_KEY})
     config = without_paths(hub.read_json(source.location.folder / hub.CONFIG))
-    config.pop(PLAIN_KEY, None)
+    for key in (PLAIN_KEY, "quantization_config"):
+        config.pop(key, None)
     if not getattr(source.config, "tie_word_embeddings", True):
         config["tie_word_embeddings"] = False
     return config | source.config_changes

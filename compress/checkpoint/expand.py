@@ -14,9 +14,10 @@ from compress.models.source import build_skeleton
 
 
 def dense_skeleton(model: PreTrainedModel) -> PreTrainedModel:
-    skeleton = build_skeleton(model.config, trust_remote_code=hasattr(model.config, "auto_map"))
+    skeleton = build_skeleton(model.config, cls=type(model))
     vars(skeleton.config).pop("quantization_config", None)
-    skeleton.config.dtype, skeleton.generation_config = model.dtype, model.generation_config
+    skeleton.config.dtype = model.dtype
+    skeleton.generation_config = getattr(model, "generation_config", None)
     return skeleton
 
 

@@ -12,6 +12,7 @@ from compress.checkpoint.manifest import PLAIN_KEY, find_manifest, read_manifest
 from compress.checkpoint.stacks import cut_to_size
 from compress.errors import CompressError, first_line
 from compress.models import hub
+from compress.models.kinds import class_named, class_of
 from compress.models.shards import Shards
 from compress.models.source import find_tokenizer, read_config
 from compress.recipe.target import read_size
@@ -64,10 +65,11 @@ def load_any(
     """Opens a model, compressed or not."""
     manifest = find_manifest(location.folder)
     config = read_config(location, trust_remote_code)
+    cls = class_named(manifest.model_class) if manifest else class_of(config)
     is_packed = manifest and not hasattr(config, PLAIN_KEY)
     Shards.open(hub.shard_paths(location.folder))  # Names a missing or truncated file.
     try:
-        model, info = AutoModelForCausalLM.from_pretrained(
+        model, info = (cls or AutoModelForCausalLM).from_pretrained(
             location.folder,
             dtype=dtype or "auto",
             device_map=device_map,

@@ -39,6 +39,7 @@ class Manifest(_Record):
     quant_method: Literal["compress"] = "compress"
     format_version: int = FORMAT_VERSION
     written_by: str
+    model_class: str | None = None  # In transformers. None is the causal language model's.
     weights: list[Group]
     tied: dict[str, str] = {}  # A head, and the embedding whose weight it uses.
     embedding_gain: float = 1.0

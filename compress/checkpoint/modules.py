@@ -12,18 +12,18 @@ from compress.models.structure import is_projection, matrix_of
 
 def place_packed_modules(model: PreTrainedModel, manifest: Manifest) -> dict[str, PackedModule]:
     """Returns them by their names in the checkpoint."""
-    formats = manifest.formats
+    formats, stored_name = manifest.formats, Naming(model, manifest)
     owners = {name.rsplit(".", 2)[0] for name in formats}
     for name, module in list(model.named_modules()):
-        if can_split(module) and stored_name(model, name) in owners:
+        if can_split(module) and stored_name(name) in owners:
             split_experts(model, name)
 
-    found = {stored_name(model, name): (name, module) for name, module in model.named_modules()}
+    found = {stored_name(name): (name, module) for name, module in model.named_modules()}
     placed: dict[str, PackedModule] = {}
     for stored in [*formats, *manifest.tied]:
         format = formats.get(manifest.tied.get(stored, stored))
         name, module = found.get(stored, ("", None))
-        if module is None and is_another_class(model):
+        if module is None and stored_name.is_another_class:
             continue
         if format is None or module is None or _shape(module) != (format.rows, format.columns):
             raise CompressError(
@@ -40,14 +40,27 @@ def place_packed_modules(model: PreTrainedModel, manifest: Manifest) -> dict[str
     return placed
 
 
-def stored_name(model: PreTrainedModel, name: str) -> str:
-    """A model without a head, as AutoModel builds, lacks the checkpoint's prefix."""
-    return f"{model.base_model_prefix}.{name}" if model.base_model is model else name
+class Naming:
+    """Gives a tensor's or a module's name in the checkpoint, from its name in the model."""
 
+    def __init__(self, model: PreTrainedModel, manifest: Manifest) -> None:
+        self._prefix, saved = f"{model.base_model_prefix}.", manifest.model_class
+        # Whether the user asked for the model with another head, or with none.
+        self.is_another_class = type(model).__name__ != saved if saved else not model.can_generate()
+        self._is_base = model.base_model is model
+        self._was_base = bool(saved) and not any(
+            n.startswith(self._prefix) for n in manifest.formats
+        )
 
-def is_another_class(model: PreTrainedModel) -> bool:
-    """Whether the user asked for the model with another head, or with none."""
-    return not model.can_generate()
+    def __call__(self, name: str) -> str:
+        if not self.is_another_class or self._is_base == self._was_base:
+            return name
+        return self._prefix + name if self._is_base else name.removeprefix(self._prefix)
+
+    def is_stored(self, name: str) -> bool:
+        """Another class has a new head, and may have a pooler that was not saved."""
+        in_body = self._is_base or name.startswith(self._prefix)
+        return not self.is_another_class or (in_body and "pooler." not in name)
 
 
 def _shape(module: nn.Module) -> tuple[int, ...] | None:

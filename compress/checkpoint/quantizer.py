@@ -11,12 +11,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from compress.checkpoint.caches import stored_default
 from compress.checkpoint.manifest import QUANT_METHOD, Manifest
-from compress.checkpoint.modules import is_another_class, place_packed_modules, stored_name
+from compress.checkpoint.modules import Naming, place_packed_modules
 from compress.checkpoint.verify import check_hashes, check_tensors
 from compress.entropy.codec import SUFFIX
 from compress.errors import CompressError
-from compress.formats import TensorSpec, Weight
+from compress.formats import Dense, TensorSpec, Weight
+from compress.kernels.cpu.extension import on_huge_pages
 from compress.models.experts import SplitExperts
+from compress.models.offload import read_ahead
 from compress.models.packed import PackedModule
 from compress.models.resize import resize_projections
 from compress.models.shards import Shards
@@ -51,7 +53,7 @@ class CompressQuantizer(HfQuantizer):
         manifest = Manifest.parse(vars(self.quantization_config))
         paths = [Path(file) for file in checkpoint_files]
         _check_inside(paths, model.config.name_or_path)
-        self._shards = Shards.open(paths)
+        self._shards, self._stored_name = Shards.open(paths), Naming(model, manifest)
         resize_projections(model)
         self._packed = place_packed_modules(model, manifest)
         self._check_tensors(model)
@@ -76,26 +78,30 @@ class CompressQuantizer(HfQuantizer):
         )
 
     def _check_tensors(self, model: PreTrainedModel) -> None:
-        expected = {
-            stored_name(model, name): TensorSpec(tuple(tensor.shape), tensor.dtype)
-            for name, tensor in model.state_dict().items()
-            if name not in model.all_tied_weights_keys
+        # Of tensors that are tied, one is stored.
+        tied = model.all_tied_weights_keys
+        found = {
+            first for name, first in tied.items() if self._stored_name(name) in self._shards.specs
         }
-        if is_another_class(model):  # Its own head is new.
-            expected = {n: s for n, s in expected.items() if n.startswith(model.base_model_prefix)}
+        firsts = model.state_dict().keys() - tied.keys() - found
+        expected = {
+            self._stored_name(name): TensorSpec(tuple(tensor.shape), tensor.dtype)
+            for name, tensor in model.state_dict().items()
+            if name in firsts and self._stored_name.is_stored(name)
+        }
         packed = {f"{name}.{key}" for name, m in self._packed.items() for key in m.format.specs()}
         check_tensors(self._shards, expected, exact=packed)
 
     def _coded_names(self, model: PreTrainedModel) -> list[str]:
         return [
-            name for name in model.state_dict() if stored_name(model, name) in self._shards.coded
+            name for name in model.state_dict() if self._stored_name(name) in self._shards.coded
         ]
 
     def _fill_coded(self, model: PreTrainedModel) -> None:
         """Packed weights are left for their kernels to read."""
         tensors = model.state_dict(keep_vars=True)
         for name in self._coded_names(model):
-            stored, tensor = stored_name(model, name), tensors[name]
+            stored, tensor = self._stored_name(name), tensors[name]
             if tensor.is_meta:
                 raise CompressError(
                     "an entropy-coded checkpoint can't be offloaded: give it more memory"
@@ -118,9 +124,13 @@ class CompressQuantizer(HfQuantizer):
                 own = {key: self._shards.map(f"{name}.{key}") for key in weight.tensors}
                 weight = Weight(weight.format, own)
             weight.check(name)
+            if device.type == "cpu":
+                plain = [p + "values" for p, leaf in weight.format.leaves() if type(leaf) is Dense]
+                weight.tensors.update({key: on_huge_pages(weight.tensors[key]) for key in plain})
             if device.type != "meta":  # Otherwise it is offloaded.
                 module.hold(weight, device)
         _untie_placeholders_for_offloading(model)
+        read_ahead(model)
         del self._shards, self._packed
         self.quantization_config.shards, self.quantization_config.files = {}, []
         self.quantization_config.kv_calibration = None

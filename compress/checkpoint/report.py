@@ -42,6 +42,7 @@ class Report(BaseModel):
     bits_per_weight: float  # Over the blocks' projections, scales included.
     coverage: float  # The share of parameters that were compressed.
     calibration_tokens: int
+    calibration_media: int = 0  # Images or recordings.
     layers: list[Layer]
     resident_bytes: int | None = None  # About what the weights take in memory.
     recovery: Recovery | None = None
@@ -61,7 +62,8 @@ def write_report(
 def _card(
     manifest: Manifest, report: Report, recipe: str, source: Path | None, is_plain: bool
 ) -> str:
-    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    metadata = {"library_name": "transformers"}
+    metadata |= {} if manifest.model_class else {"pipeline_tag": "text-generation"}
     metadata |= _inherited(source)
     title = "A compressed model"
     if manifest.source:

@@ -6,6 +6,7 @@ from compress.cli.common import Baseline, Device, Json, Kv, TrustRemoteCode, sho
 from compress.display import log
 from compress.errors import CompressError
 from compress.eval.evaluate import evaluate
+from compress.eval.report import Evaluation
 from compress.eval.tables import failures
 
 FAILED_GATE = 3
@@ -17,7 +18,11 @@ def command(
     ],
     baseline: Baseline = None,
     text: Annotated[
-        str | None, Option(metavar="SOURCE", help="A file or Hub dataset. Default: WikiText-2.")
+        str | None,
+        Option(
+            metavar="SOURCE",
+            help="A file, a folder of media or a Hub dataset. Default: WikiText-2.",
+        ),
     ] = None,
     protocol: Annotated[
         str,
@@ -75,5 +80,5 @@ def command(
     if report.failed_gates:
         log.error("Gate failed: %s.", "; ".join(report.failed_gates))
         raise Exit(FAILED_GATE)
-    if not report.passed:
+    if isinstance(report, Evaluation) and not report.passed:
         raise CompressError("; ".join(failures(report.models)))

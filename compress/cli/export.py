@@ -2,25 +2,25 @@ from typing import Annotated
 
 from typer import Option
 
-from compress.checkpoint.export import export_dense
 from compress.cli.common import Json, Model, TrustRemoteCode, print_json
-from compress.errors import unknown
-
-EXPORTERS = {"dense": export_dense}
+from compress.export import export_checkpoint
+from compress.recipe.recipe import engine_name
 
 
 def command(
     model: Model,
-    format: Annotated[str, Option(metavar="{dense}", help="dense is a plain model.")],
-    output: Annotated[str, Option("--output", "-o", metavar="PATH", help="The folder to write.")],
+    format: Annotated[
+        str, Option(metavar="{dense,compressed-tensors,gguf}", help="dense is a plain model.")
+    ],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="PATH", help="A folder, or a .gguf file.")
+    ],
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in a form that loads without compress."""
-    if format.lower() not in EXPORTERS:
-        raise unknown("format", format, EXPORTERS)
-    path = EXPORTERS[format.lower()](model, output, trust_remote_code)
+    path = export_checkpoint(model, output, format, trust_remote_code)
     if as_json:
-        print_json({"path": str(path), "format": format.lower()})
+        print_json({"path": str(path), "format": engine_name(format)})
     else:
         print(f"Written to {path}")

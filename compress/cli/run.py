@@ -4,6 +4,7 @@ from typer import Option
 
 from compress.cli.common import Device, Json, Kv, Model, TrustRemoteCode, show
 from compress.pipeline.run import run
+from compress.pipeline.team import launched_rank
 
 
 def command(
@@ -35,6 +36,10 @@ def command(
         bool, Option("--entropy", help="Code every tensor. Alone, it is lossless.")
     ] = False,
     kv: Kv = None,
+    export_to: Annotated[
+        str | None,
+        Option(metavar="{compressed-tensors,gguf}", help="Choose only what that format can hold."),
+    ] = None,
     target_size: Annotated[str | None, Option(metavar="SIZE", help="On disk, such as 4GB.")] = None,
     target_bits: Annotated[
         float | None, Option(metavar="B", help="For each weight of the blocks, on disk.")
@@ -94,6 +99,7 @@ def command(
         decompose=decompose,
         entropy=entropy,
         kv=kv,
+        export_to=export_to,
         target_size=target_size,
         target_bits=target_bits,
         target_memory=target_memory,
@@ -115,4 +121,5 @@ def command(
         overwrite=overwrite,
         trust_remote_code=trust_remote_code,
     )
-    show(result, as_json)
+    if not launched_rank():
+        show(result, as_json)

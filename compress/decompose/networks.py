@@ -5,8 +5,9 @@ matrix is a sum Σₖ Aₖ X Bₖ over the copies of core X, so that is a linear
 gradients solve. Their preconditioner leaves out the terms between copies, and is often exact.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -32,9 +33,9 @@ def network(
 ) -> Weight:
     """Cores are stored from the input on, and those still to come make up for each one's error."""
     cores = fitted(problem, factors, rounds, start)
-    parts = []
+    fit, parts = _Fit(problem, factors), []
     for index in (FIRST, MIDDLE, LAST):
-        posed = _Around(problem, factors, cores, index).problem(cores[index])
+        posed = fit.problem(cores, index)
         is_train = index == MIDDLE and factors.rank
         parts.append(low_rank(posed, factors.rank, solve) if is_train else solve(posed))
         cores[index] = parts[-1].decode()
@@ -44,14 +45,14 @@ def network(
 
 
 def fitted(problem: Problem, factors: Factors, rounds: int, start: Cores | None = None) -> Cores:
-    cores = list(start or _start(problem, factors))
+    cores, fit = list(start or _start(problem, factors)), _Fit(problem, factors)
     for _, index in product(range(rounds), (MIDDLE, LAST, FIRST)):
-        cores[index] = _improved(problem, factors, cores, index)
+        cores[index] = _improved(fit, cores, index)
     return cores
 
 
-def _improved(problem: Problem, factors: Factors, cores: Cores, index: int) -> torch.Tensor:
-    posed = _Around(problem, factors, cores, index).problem(cores[index])
+def _improved(fit: "_Fit", cores: Cores, index: int) -> torch.Tensor:
+    posed, factors = fit.problem(cores, index), fit.factors
     if index != MIDDLE or not factors.rank:
         return posed.weight
     root = posed.row_importance().sqrt()[:, None]
@@ -62,7 +63,7 @@ def _improved(problem: Problem, factors: Factors, cores: Cores, index: int) -> t
 def loss_of(problem: Problem, factors: Factors) -> float:
     """With only the middle core fitted, which is quick and a little too high."""
     first, middle, last = cores = _start(problem, factors)
-    middle = _improved(problem, factors, cores, MIDDLE)
+    middle = _improved(_Fit(problem, factors), cores, MIDDLE)
     f, columns = factors, problem.weight.shape[1]
     inner = torch.einsum(
         "arbs,qsj->aqrbj", middle.reshape(f.a, f.r, f.b, f.s), first.reshape(f.q, f.s, -1)
@@ -94,58 +95,82 @@ def _leading(matrix: torch.Tensor, count: int) -> torch.Tensor:
     return torch.linalg.eigh(matrix.double() @ matrix.T.double()).eigenvectors[:, -count:].float()
 
 
-@dataclass
-class _Around:
-    """What one core sees of the problem."""
+class _Terms(NamedTuple):
+    """The normal equations Σₜ outerₜ X innerₜᵀ = target, where each outerₜ is block-diagonal."""
 
-    whole: Problem
-    factors: Factors
-    cores: Cores
-    index: int
+    outer: torch.Tensor  # [terms, blocks, rows of a block, the same]
+    inner: torch.Tensor  # [terms, columns, columns]
+    target: torch.Tensor
+    own: slice  # The terms within one copy.
 
-    def problem(self, core: torch.Tensor) -> Problem:
+
+class _Fit:
+    """What each core sees of the problem."""
+
+    def __init__(self, problem: Problem, factors: Factors) -> None:
+        self._notes, self.factors, f = problem.notes, factors, factors
+        weight, importance = problem.weight.double(), problem.row_importance().double()
+        hessian = problem.importance().diag() if problem.hessian is None else problem.hessian
+        self._hessian, self._shares = hessian.double(), importance / importance.mean()
+        pull = weight if problem.hessian is None else weight @ self._hessian
+        self._pull = (self._shares[:, None] * pull).view(f.a, len(weight) // f.a, f.b, -1)
+
+    def problem(self, cores: Cores, index: int) -> Problem:
         """Its weight is the best core, and its H the second moment of what the core is given."""
-        after, before = (side.double() for side in self._sides())
-        whole, copies = self.whole, len(after)
-        weighted = after * whole.row_importance()[:, None] / whole.row_importance().mean()
-        whitened = before if whole.hessian is None else before @ whole.hessian.double()
-        outer = torch.einsum("kmr,lms->klrs", weighted, after)
-        inner = torch.einsum("krn,lsn->klrs", before, whitened)
-        target = (weighted.mT @ whole.weight.double() @ whitened.mT).sum(0)
-        rows, columns = (with_ridge(x.diagonal().sum(-1)) for x in (outer, inner))
-        inverses = torch.linalg.inv(rows) * copies, torch.linalg.inv(columns)
+        outer, inner, target, own = self._terms(cores, index)
+        copies, blocks = len(outer[own]), outer.shape[1]
+        rows, columns = outer[own].sum(0), with_ridge(inner[own].sum(0))
+        sizes = rows.diagonal(dim1=1, dim2=2)
+        sizes.copy_(with_ridge(sizes.flatten().diag()).diagonal().view_as(sizes))
+        inverse, (factors, pivots) = (
+            torch.linalg.inv(rows) * copies,
+            torch.linalg.lu_factor(columns),
+        )
+
+        def from_left(matrices: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+            return (matrices @ x.reshape(blocks, -1, x.shape[1])).flatten(-3, -2)
 
         def normal(x: torch.Tensor) -> torch.Tensor:
-            return (outer @ x @ inner.mT).sum((0, 1))
+            return (from_left(outer, x) @ inner.mT).sum(0).double()
 
-        x = core.double()
+        x, drag = cores[index].double(), DRAG * sizes.reshape(-1, 1) * columns.diagonal()
         residual, direction, energy = target - normal(x), torch.zeros_like(x), torch.inf
+        if copies > 1:  # The steps only correct that residual, so they need less precision.
+            outer, inner = outer.float(), inner.float()
         for _ in range(STEPS if copies > 1 else 1):
-            guess = inverses[0] @ residual @ inverses[1]
+            guess = torch.linalg.lu_solve(factors, pivots, from_left(inverse, residual), left=False)
             energy, last = float((guess * residual).sum()), energy
             direction = guess + energy / last * direction
             # Where the other cores are singular, this keeps the step from wandering.
-            change = (
-                normal(direction) + DRAG * rows.diagonal()[:, None] * direction * columns.diagonal()
-            )
+            change = normal(direction.to(inner)) + drag * direction
             if not (curvature := float((direction * change).sum())) > 0:
                 break
             x, residual = x + energy / curvature * direction, residual - energy / curvature * change
-        return Problem(x.float(), columns.float(), whole.notes, rows.diagonal().float())
+        return Problem(x.float(), columns.float(), self._notes, sizes.flatten().float())
 
-    def _sides(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """A [copies, rows, the core's rows] and B [copies, the core's columns, columns]."""
-        f, (rows, columns) = self.factors, self.whole.weight.shape
-        first, last = (
-            self.cores[FIRST].reshape(f.q, f.s, -1),
-            self.cores[LAST].unflatten(1, (f.q, f.r)),
-        )
-        middle = self.cores[MIDDLE].reshape(f.a, f.r, f.b, f.s)
-        if self.index == FIRST:
-            after = torch.einsum("iqr,arbs->baiqs", last, middle).reshape(f.b, rows, -1)
-            return after, torch.eye(columns).to(after).view(f.b, -1, columns)
-        if self.index == LAST:
-            before = torch.einsum("arbs,qsj->aqrbj", middle, first).reshape(f.a, -1, columns)
-            return torch.eye(rows).to(before).view(f.a, -1, rows).mT, before
-        after = torch.stack([torch.block_diag(*[own] * f.a) for own in last.unbind(1)])
-        return after, torch.stack([torch.block_diag(*[own] * f.b) for own in first])
+    def _terms(self, cores: Cores, index: int) -> _Terms:
+        f, pull, shares = self.factors, self._pull, self._shares.view(self.factors.a, -1)
+        first = cores[FIRST].double().reshape(f.q, f.s, -1)
+        middle = cores[MIDDLE].double().reshape(f.a, f.r, f.b, f.s)
+        last = cores[LAST].double().unflatten(1, (f.q, f.r))
+        hessian = self._hessian.view(f.b, first.shape[2], f.b, -1)
+        if index == LAST:  # Its copies make different rows, so there are no terms between them.
+            before = torch.einsum("arbs,qsj->aqrbj", middle, first).flatten(3).flatten(1, 2)
+            target = (pull.flatten(2) @ before.mT).sum(0)
+            inner = before @ self._hessian @ before.mT
+            return _Terms(shares[..., None, None], inner, target, slice(None))
+        if index == FIRST:
+            after = torch.einsum("iqr,arbs->aibqs", last, middle).flatten(3)
+            outer = torch.einsum("aikx,aily->klxy", shares[..., None, None] * after, after)[
+                :, :, None
+            ]
+            inner, target = hessian.transpose(1, 2), torch.einsum("aibx,aibj->xj", after, pull)
+        else:
+            outer = torch.einsum("aikr,ils->klars", shares[..., None, None] * last, last)
+            half = torch.einsum("ksi,bicj->kbscj", first, hessian)
+            inner = torch.einsum("kbscj,ltj->klbsct", half, first).flatten(4).flatten(2, 3)
+            target = torch.einsum(
+                "aqrbj,qsj->arbs", torch.einsum("iqr,aibj->aqrbj", last, pull), first
+            )
+        terms = (side.flatten(0, 1).contiguous() for side in (outer, inner))
+        return _Terms(*terms, target.reshape(cores[index].shape), slice(None, None, len(outer) + 1))

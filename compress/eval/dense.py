@@ -15,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from compress.display import log
 from compress.eval.subjects import PLAIN, Subject
 from compress.formats import Tensors
+from compress.models.kinds import class_of
 from compress.models.source import build_skeleton, open_source, stored_names
 from compress.models.structure import find_structure
 
@@ -28,7 +29,9 @@ def load_to_fit(
     if subject.kind == PLAIN:
         config = subject.config()
         needed = dtype or config.dtype or torch.float32
-        values = build_skeleton(config, subject.trust_remote_code).num_parameters()
+        values = build_skeleton(
+            config, subject.trust_remote_code, class_of(config)
+        ).num_parameters()
         if values * needed.itemsize > SHARE_OF_MEMORY * free_memory(device):
             log.info("%s does not fit in memory, so it runs a block at a time.", subject.name)
             return load_streamed(subject, needed, device)

@@ -20,6 +20,7 @@ from compress.eval.decoding import decoded_count
 from compress.eval.dense import FastProducts
 from compress.eval.gates import Gates
 from compress.eval.original import Original, fingerprint
+from compress.eval.outputs import OutputEvaluation, compare_outputs
 from compress.eval.overlap import was_calibrated_on
 from compress.eval.page import write_page
 from compress.eval.records import Protocol, Score, hardware, versions
@@ -57,7 +58,7 @@ def evaluate(
     max_drop: float | None = None,
     device: str | torch.device | None = None,
     trust_remote_code: bool = False,
-) -> Evaluation:
+) -> Evaluation | OutputEvaluation:
     """Scores models beside their original, on the same tokens. The keywords mirror the flags.
 
     A model that fails has an `error` in the report, and a failed gate makes its `passed` false.
@@ -68,12 +69,20 @@ def evaluate(
     gates, chosen = Gates(max_kl, max_drop), choose_device(device)
     page = None if html is None else Path(html).expanduser()
     _check_options(names, protocol, windows, seq_len, limit, num_fewshot, page)
-    gates.check(tasks is not None)
     check_spec(kv)
 
     scores = [Score(name=str(name)[:1000]) for name in names]
     entries = _open(names, scores, trust_remote_code)
+    is_causal = entries[0][0].continues_text()
+    gates.check(tasks is not None or not is_causal)
     origin, warnings = _choose_origin(entries, baseline, gates, kv)
+    if not is_causal:
+        if faults := [score.error for score in scores if score.error]:
+            raise CompressError(faults[0])
+        if tasks or kv or speed or html or card:
+            raise CompressError("--tasks, --kv, --speed, --html and --card are for language models")
+        subjects = [subject for subject, _ in entries]
+        return compare_outputs(origin, subjects, text, windows, seq_len, gates, chosen)
     tokenizer = origin.tokenizer()
     if tokenizer is None:
         raise CompressError(f"{origin.name} has no tokenizer: copy its files into the folder")

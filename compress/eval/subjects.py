@@ -18,8 +18,9 @@ from compress.checkpoint.manifest import QUANT_METHOD, Manifest, find_manifest
 from compress.checkpoint.report import REPORT, Report
 from compress.errors import CompressError, first_line
 from compress.models import hub
+from compress.models.kinds import class_of, continues_text
 from compress.models.shards import Shards
-from compress.models.source import find_tokenizer, read_config
+from compress.models.source import build_skeleton, find_tokenizer, read_config
 
 Name = str | os.PathLike[str]
 PLAIN, GGUF, COMPRESSED_TENSORS = "plain", "gguf", "compressed-tensors"
@@ -62,6 +63,13 @@ class Subject:
         if self.kind == GGUF:
             return self._from_gguf(transformers.AutoConfig)
         return read_config(self.location, self.trust_remote_code)
+
+    def continues_text(self) -> bool:
+        """A model that can't be read is left for scoring to name."""
+        with suppress(CompressError):
+            if self.kind != GGUF and (cls := class_of(config := self.config())):
+                return continues_text(build_skeleton(config, cls=cls))
+        return True
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         if self.kind == GGUF:

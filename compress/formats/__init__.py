@@ -17,11 +17,12 @@ from compress.formats.float4 import Float4, Mxfp4, Nvfp4
 from compress.formats.float8 import Float8
 from compress.formats.grid import Grid
 from compress.formats.integer import Integer
+from compress.formats.k_quants import Q4K, Q6K, KQuant
 from compress.formats.lossless import Lossless, Windowed
 from compress.formats.masked import Masked
 from compress.formats.nested_integer import NestedInteger
 from compress.formats.node import Node, Product, Sum
-from compress.formats.normal_float import NormalFloat
+from compress.formats.normal_float import NonLinear, NormalFloat
 from compress.formats.scattered import Scattered
 from compress.formats.sparse import Sparse
 from compress.formats.stack import Stack
@@ -30,6 +31,8 @@ from compress.formats.transform import Transform, Transformed
 
 __all__ = [
     "FORMATS",
+    "Q4K",
+    "Q6K",
     "Activations",
     "AnyFormat",
     "Codebook",
@@ -40,12 +43,14 @@ __all__ = [
     "Format",
     "Grid",
     "Integer",
+    "KQuant",
     "Lossless",
     "Masked",
     "Mxfp4",
     "NestedInteger",
     "Network",
     "Node",
+    "NonLinear",
     "NormalFloat",
     "Nvfp4",
     "Pivoted",

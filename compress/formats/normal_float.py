@@ -1,12 +1,13 @@
-"""NF4 (Dettmers et al., 2023): 16 quantiles of the normal distribution, times a group's scale."""
+"""Sixteen fixed levels that are densest near zero, times a group's scale."""
 
 from functools import cache
+from typing import ClassVar, Literal
 
 import torch
 
 from compress.formats.base import Tensors, TensorSpec, register_format
 from compress.formats.bits import pack_bits, unpack_bits
-from compress.formats.grid import Grid, half_scale, stretches_from
+from compress.formats.grid import SMALLEST_HALF, Grid, half_scale, stretches_from
 
 LEVELS = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0.0),
@@ -15,17 +16,20 @@ LEVELS = (
 
 
 @cache
-def level_table(device: torch.device) -> torch.Tensor:
-    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
+def level_table(device: torch.device, levels: tuple[float, ...] = LEVELS) -> torch.Tensor:
+    return torch.tensor(levels, dtype=torch.float32, device=device)
 
 
 @register_format
 class NormalFloat(Grid):
+    """NF4 (Dettmers et al., 2023): quantiles of the normal distribution."""
+
     kind = "nf4"
+    table: ClassVar[tuple[float, ...]] = LEVELS
 
     @property
     def label(self) -> str:
-        return f"nf4, {self.grouping}"
+        return f"{self.kind}, {self.grouping}"
 
     def specs(self) -> dict[str, TensorSpec]:
         codes = self.packed_spec(self.columns, 4)
@@ -42,12 +46,52 @@ class NormalFloat(Grid):
         return half_scale(group.abs().amax(0) * stretch)[None]
 
     def encode(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        table = level_table(values.device)
+        table = level_table(values.device, self.table)
         edges = (table[1:] + table[:-1]) / 2
         return torch.bucketize((values / params[0]).contiguous(), edges).float()
 
     def levels(self, codes: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        return level_table(codes.device)[codes.int()].mul_(params[0])
+        return level_table(codes.device, self.table)[codes.int()].mul_(params[0])
 
     def pack(self, codes: torch.Tensor, params: torch.Tensor) -> Tensors:
         return {"codes": pack_bits(codes, 4), "scales": params[0].half().contiguous()}
+
+
+@register_format
+class NonLinear(NormalFloat):
+    """llama.cpp's IQ4_NL. Its levels are bytes, none of them is 0, and a scale may be negative."""
+
+    kind = "iq4_nl"
+    table = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+    group_size: Literal[32] = 32
+
+    def stretches(self) -> list[float]:
+        return stretches_from(0.86, 1.16, 11) + stretches_from(-0.98, -1.22, 5)[1:]
+
+    def fit(self, group: torch.Tensor, stretch: float, frame: torch.Tensor) -> torch.Tensor:
+        low, high = group.amin(0), group.amax(0)
+        return half_scale(torch.where(high > -low, high, low) * (stretch / -127))[None]
+
+    def encode(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        return _nearest_by_halves(values.device)[0].take(_halves(values / params[0]))
+
+    def round(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        levels = _nearest_by_halves(values.device)[1]
+        return levels.take(_halves(values / params[0])).mul_(params[0])
+
+    def pack(self, codes: torch.Tensor, params: torch.Tensor) -> Tensors:
+        # Only a scale of 0 keeps a group of zeros exact.
+        return super().pack(codes, params * (params != SMALLEST_HALF))
+
+
+def _halves(ratios: torch.Tensor) -> torch.Tensor:
+    return ratios.nan_to_num_().clamp_(-128, 127).mul_(2).add_(256).long()
+
+
+@cache
+def _nearest_by_halves(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The code and the level for each half step. A look-up is quicker than a search."""
+    table = level_table(device, NonLinear.table)
+    middles = (torch.arange(512, device=device) - 255.5) / 2
+    codes = (middles[:, None] - table).abs().argmin(1)
+    return codes.float(), table[codes]

@@ -1,6 +1,7 @@
 """Products on packed weights, chosen by format and device."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -8,10 +9,12 @@ from compress.formats import Weight
 from compress.formats.cache import Store
 from compress.kernels import cpu
 from compress.kernels.attention import Attention
-from compress.kernels.base import Kernel
+from compress.kernels.base import Grouped, Kernel
 from compress.kernels.cpu.attention import NativeAttention, is_served
+from compress.kernels.cpu.extension import NativeKernel
+from compress.kernels.cpu.grouped import NativeGrouped
 
-__all__ = ["Kernel", "prepare", "prepare_attention"]
+__all__ = ["Grouped", "Kernel", "prepare", "prepare_attention", "prepare_grouped"]
 
 
 def prepare(weight: Weight, device: torch.device) -> Kernel:
@@ -25,6 +28,16 @@ def prepare(weight: Weight, device: torch.device) -> Kernel:
 
         kernel = triton.prepare(weight)
     return kernel or Kernel(weight)
+
+
+def prepare_grouped(experts: list[Any]) -> Grouped:
+    if all(isinstance(expert, NativeKernel) for expert in experts):
+        return NativeGrouped(experts)
+    if all(expert.name == "triton" for expert in experts):
+        from compress.kernels import triton
+
+        return triton.prepare_grouped(experts)
+    return Grouped(experts)
 
 
 def prepare_attention(store: Store) -> Attention:

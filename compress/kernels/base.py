@@ -1,6 +1,6 @@
 """The interface of a kernel, and the reference path that any format can run on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -40,6 +40,22 @@ class Kernel:
         for rows in self.format.slabs():
             x.addmm_(y[:, rows].float(), weight.take(rows).decode())
         return x
+
+
+class Grouped:
+    """The experts of a mixture. Only those that are chosen are read."""
+
+    def __init__(self, experts: Sequence[Kernel]) -> None:
+        self.experts, self.rows = list(experts), experts[0].format.rows
+
+    def multiply(self, x: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """FP32 x[i] W[chosen[i]]ᵀ, for `chosen` in rising order. Past the last expert, it is 0."""
+        y = x.new_zeros((len(x), self.rows), dtype=torch.float32)
+        indices, counts = (own.tolist() for own in chosen.unique_consecutive(return_counts=True))
+        for index, inputs, outputs in zip(indices, x.split(counts), y.split(counts), strict=True):
+            if index < len(self.experts):
+                outputs.copy_(self.experts[index].multiply(inputs))
+        return y
 
 
 class NodeKernel(Kernel):

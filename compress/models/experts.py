@@ -5,6 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import pad
+
+from compress.kernels import Grouped, prepare_grouped
+from compress.models.packed import PackedLinear
+
+GROUPED_TOKENS = 512  # In one product, which bounds the working memory.
 
 
 def is_fused_experts(module: nn.Module) -> bool:
@@ -35,6 +41,10 @@ class SplitExperts(nn.Module):
         shell = copy.copy(fused)
         shell._parameters = {}
         self._activate: Any = shell._apply_gate if fused.has_gate else shell.act_fn
+        self._grouped: dict[str, Grouped] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_grouped": {}}
 
     def _split(self, fused: nn.Module, name: str) -> nn.ModuleList:
         stack = fused.get_parameter(name)
@@ -59,6 +69,9 @@ class SplitExperts(nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        if not hidden_states.requires_grad and all(map(self._is_grouped, self.fused_names)):
+            parts = (x.split(GROUPED_TOKENS) for x in (hidden_states, top_k_index, top_k_weights))
+            return torch.cat([self._together(*part) for part in zip(*parts, strict=True)])
         output = torch.zeros_like(hidden_states)
         for expert in top_k_index.unique().tolist():
             if expert < self.num_experts:  # The index past the last stands for no expert.
@@ -68,6 +81,32 @@ class SplitExperts(nn.Module):
                 )
                 output.index_add_(0, tokens, weighted.to(output.dtype))
         return output
+
+    def _is_grouped(self, side: str) -> bool:
+        """Whether a grouped kernel stands for these experts as they are now."""
+        kernels = [
+            expert._kernel
+            for expert in self._modules[side]._modules.values()  # type: ignore[union-attr]
+            if type(expert) is PackedLinear and expert.is_undisturbed
+        ]
+        if len(kernels) < self.num_experts:
+            self._grouped.pop(side, None)
+        elif side not in self._grouped or self._grouped[side].experts != kernels:
+            self._grouped[side] = prepare_grouped(kernels)
+        return side in self._grouped
+
+    def _together(self, x: torch.Tensor, index: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        chosen, order = index.flatten().long().sort(stable=True)
+
+        def project(side: str, inputs: torch.Tensor) -> torch.Tensor:
+            y = self._grouped[side].multiply(inputs, chosen)
+            if (bias := self._parameters.get(f"{self.fused_names[side]}_bias")) is not None:
+                y += pad(bias, (0, 0, 0, 1))[chosen]
+            return y.to(x.dtype)
+
+        y = project("down", self._activate(project("up", x[order // index.shape[1]])))
+        by_token = torch.empty_like(y).index_copy_(0, order, y).view(*index.shape, y.shape[1])
+        return (by_token * shares[..., None]).sum(1).to(x.dtype)
 
     def run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         return self._project("down", expert, self._activate(self._project("up", expert, x)))

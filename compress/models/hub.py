@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from compress.errors import CompressError, first_line
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KV_CALIBRATION = "kv_calibration.safetensors"
 
 # What a model needs beside its config and weights. The rest may be private, like a trainer's logs.
@@ -23,6 +25,7 @@ COMPANIONS = (
     *("generation_config.json", "*processor_config.json"),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*"),
+    *("normalizer.json", "modules.json", "*sentence_*.json", "1_Pooling/config.json"),
     *("LICEN[CS]E*", "licen[cs]e*", "NOTICE*", "Notice*", "USE_POLICY*"),
 )
 
@@ -54,7 +57,7 @@ def locate(
         if not (path / CONFIG).is_file():
             raise CompressError(f"{name} has no {CONFIG}: give a Hugging Face model's folder")
         return Location(path)
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not _is_hub_name(model):
         raise CompressError(f"the folder {name} does not exist: give a folder or a Hub name")
 
     def fetch(patterns: list[str], commit: str | None) -> Path:
@@ -69,6 +72,26 @@ def locate(
     if weights and not (folder / KV_CALIBRATION).exists() and _has_kv_calibration(folder):
         fetch([KV_CALIBRATION], folder.name)
     return Location(folder, name, folder.name)
+
+
+def find_adapter(model: str | os.PathLike[str], revision: str | None) -> Path | None:
+    """The folder, if it holds a PEFT adapter and no model."""
+    folder, name = Path(model).expanduser(), os.fspath(model)
+    if on_hub := not folder.exists() and _is_hub_name(model):
+        fetch = partial(snapshot_download, name, revision=revision)
+        with _hub_errors(name, revision):
+            folder = Path(fetch(allow_patterns=[CONFIG, ADAPTER_CONFIG]))
+    is_model = (folder / CONFIG).is_file() and (on_hub or has_weights(folder))
+    if is_model or not (folder / ADAPTER_CONFIG).is_file():
+        return None
+    if on_hub:
+        with _hub_errors(name, revision):
+            fetch(allow_patterns=[ADAPTER_WEIGHTS, *COMPANIONS])
+    return folder
+
+
+def _is_hub_name(model: object) -> bool:
+    return isinstance(model, str) and bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model))
 
 
 def _has_kv_calibration(folder: Path) -> bool:

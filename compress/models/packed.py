@@ -34,6 +34,13 @@ class PackedModule(nn.Module):
         return self._tied_to[0] is not None
 
     @property
+    def is_undisturbed(self) -> bool:
+        """Whether its kernel is in memory, and all that a call would run."""
+        own = vars(self)
+        is_wrapped = "forward" in own or own["_forward_hooks"] or own["_forward_pre_hooks"]
+        return self._kernel is not None and not is_wrapped
+
+    @property
     def kernel(self) -> Kernel:
         if self._tied_to[0] is not None:
             return self._tied_to[0].kernel

@@ -18,6 +18,9 @@ T = TypeVar("T")
 # The argument's name changed within the releases of transformers that we support.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
+# What a model's own code raises when it is run in a way that it doesn't expect.
+FAILURES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
 
 class StopForward(Exception):
     """Ends a forward pass that has given what was wanted of it."""
@@ -102,14 +105,7 @@ class Recorder:
         for outputs in (0, 2, 3):
             try:
                 return run(outputs)
-            except (
-                AttributeError,
-                IndexError,
-                KeyError,
-                RuntimeError,
-                TypeError,
-                ValueError,
-            ) as error:
+            except FAILURES as error:
                 reason = reason or first_line(error)
         raise CompressError(
             f"{type(self._model).__name__} cannot be run one block at a time ({reason}): "

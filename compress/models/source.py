@@ -3,6 +3,9 @@
 import copy
 import os
 from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +23,8 @@ from transformers import (
 
 from compress.errors import CompressError, first_line
 from compress.models import hub
+from compress.models.decoded import DecodedShards, can_decode
+from compress.models.kinds import ModelClass, class_of, input_kind
 from compress.models.resize import resize_projections
 from compress.models.shards import Shards
 from compress.models.weights import AbsentWeights, FileWeights, LiveWeights, Weights
@@ -39,7 +44,18 @@ class Source:
     config_changes: dict[str, Any] = field(default_factory=dict)  # That pruning has made.
 
     def skeleton(self) -> PreTrainedModel:
-        return build_skeleton(self.config, self.trust_remote_code)
+        return build_skeleton(self.config, self.trust_remote_code, class_of(self.config))
+
+    def whole(self, device: torch.device) -> PreTrainedModel:
+        """The model with all of its weights, in FP32."""
+        model = self.skeleton()
+        model.load_state_dict(self.weights.read(stored_names(model)), strict=False, assign=True)
+        model.tie_weights()
+        if self.generation_config is not None:
+            model.generation_config = self.generation_config
+        elif self.location and (self.location.folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(self.location.folder)
+        return model.to(device, torch.float32)
 
     def nbytes(self) -> int:
         if self.location is not None and self.weights.present:
@@ -60,11 +76,15 @@ def open_source(
     """Without `download`, a Hub model's weights are used only if they are in the cache."""
     if isinstance(model, nn.Module):
         return _open_live(model, tokenizer, trust_remote_code)
+    if adapter := hub.find_adapter(model, revision):
+        return _open_adapter(adapter, tokenizer, trust_remote_code)
     # The config comes first, so that a model is refused before its weights are fetched.
     location = hub.locate(model, revision, weights=False, code=trust_remote_code)
     config = read_config(location, trust_remote_code)
+    if encoded := can_decode(getattr(config, "quantization_config", None)):
+        del config.quantization_config
     _refuse_quantized(config)
-    skeleton = build_skeleton(config, trust_remote_code)
+    skeleton = build_skeleton(config, trust_remote_code, class_of(config))
     if location.name and download:
         hub.locate(model, location.commit)
 
@@ -78,12 +98,44 @@ def open_source(
             "load it with transformers and call save_pretrained"
         )
     else:
-        weights = FileWeights(Shards.open(paths), skeleton)
+        shards = Shards.open(paths)
+        if encoded:
+            shards = DecodedShards.over(shards, encoded, config.dtype or torch.bfloat16)
+        weights = FileWeights(shards, skeleton)
     given = tokenizer is not None
     tokenizer = tokenizer if given else find_tokenizer(location, trust_remote_code)
     return _checked(
         Source(config, weights, tokenizer, location, trust_remote_code, given), skeleton
     )
+
+
+def _open_adapter(
+    folder: Path, tokenizer: PreTrainedTokenizerBase | None, trust_remote_code: bool
+) -> Source:
+    """The base stays in its mapped files, and each layer is merged as it is read."""
+    stored = hub.read_json(folder / hub.ADAPTER_CONFIG)
+    if not find_spec("peft"):
+        raise CompressError("an adapter needs peft: pip install 'compress-toolkit[peft]'")
+    if not (folder / hub.ADAPTER_WEIGHTS).is_file():
+        raise CompressError(f"{folder} has no {hub.ADAPTER_WEIGHTS}, and pickles are never read")
+    if not isinstance(name := stored.get("base_model_name_or_path"), str) or not name:
+        raise CompressError(f"{folder / hub.ADAPTER_CONFIG} names no base model: add its name")
+    import peft
+
+    base = hub.locate(name, stored.get("revision"), code=trust_remote_code)
+    _refuse_quantized(config := read_config(base, trust_remote_code))
+    try:
+        model = (class_of(config) or AutoModelForCausalLM).from_pretrained(
+            base.folder, dtype="auto", use_safetensors=True, trust_remote_code=trust_remote_code
+        )
+        live = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        raise CompressError(
+            f"the adapter in {folder} does not fit {name} ({first_line(error)}): check its base"
+        ) from error
+    for location in (hub.Location(folder), base):
+        tokenizer = tokenizer or find_tokenizer(location, trust_remote_code)
+    return _open_live(live, tokenizer, trust_remote_code)
 
 
 def _open_live(
@@ -100,7 +152,7 @@ def _open_live(
     _refuse_quantized(live.config)
     config = copy.deepcopy(live.config)
     config.dtype, config.architectures = live.dtype, [type(live).__name__]
-    skeleton = build_skeleton(config, trust_remote_code)
+    skeleton = build_skeleton(config, trust_remote_code, class_of(config))
     weights = LiveWeights(live, skeleton.state_dict())
     generation = getattr(live, "generation_config", None)
     source = Source(
@@ -138,17 +190,18 @@ def find_tokenizer(
         ) from error
 
 
-def build_skeleton(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+def build_skeleton(
+    config: PreTrainedConfig, trust_remote_code: bool = False, cls: ModelClass = None
+) -> PreTrainedModel:
     """The model in FP32, with its parameters on the meta device and its buffers real."""
+    build = partial(AutoModelForCausalLM.from_config, trust_remote_code=trust_remote_code)
     try:
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
-            )
-    except ValueError as error:
+            model = (cls._from_config if cls else build)(copy.deepcopy(config), dtype=torch.float32)
+    except (ImportError, ValueError) as error:
         raise CompressError(
-            f"this {config.model_type} model cannot be built as a causal language model "
-            f"({first_line(error)[:120]}): only those are supported"
+            f"this {config.model_type} model cannot be built ({first_line(error)[:120]}): "
+            "check the architectures in its config.json"
         ) from error
     resize_projections(model)
     model.tie_weights()
@@ -189,11 +242,12 @@ def _refuse_quantized(config: PreTrainedConfig) -> None:
 def _checked(source: Source, skeleton: PreTrainedModel) -> Source:
     weights, config = source.weights, source.config
     classes = config.architectures or []
+    input_kind(skeleton)
     if classes and not any(
         name == type(skeleton).__name__ or name.endswith(("ForCausalLM", "Generation", "Model"))
         for name in classes
     ):
-        raise CompressError(f"{classes[0]} is no causal language model: only those are supported")
+        raise CompressError(f"transformers has no model class {classes[0]}: upgrade it")
     for copy_name, original in skeleton.all_tied_weights_keys.items():
         both = [name for name in (copy_name, original) if name in weights.dtypes]
         if len(both) == 2 and not torch.equal(*weights.read(both).values()):

@@ -55,10 +55,10 @@ class StreamedModel:
 
     def _by_part(self, names: Iterable[str]) -> dict[str | None, list[str]]:
         parts: dict[str | None, list[str]] = {part: [] for part in (None, *self.structure.blocks)}
-        depth = self.structure.blocks[0].count(".") + 1
+        depths = {block.count(".") + 1 for block in self.structure.blocks}
         for name in names:
-            block = ".".join(name.split(".")[:depth])
-            parts[block if block in parts else None].append(name)
+            starts = (".".join(name.split(".")[:depth]) for depth in depths)
+            parts[next((start for start in starts if start in parts), None)].append(name)
         return parts
 
     def stored_tensors(self, part: str | None) -> Tensors:
@@ -103,7 +103,13 @@ class StreamedModel:
                     raise CompressError(f"{name} holds NaN or infinity: mend or replace the source")
 
     def load(self, tensors: Tensors) -> None:
-        for name, tensor in tensors.items():
+        """What is tied to them is loaded too, unless it is the head."""
+        tied = {
+            name: tensors[first]
+            for name, first in self.module.all_tied_weights_keys.items()
+            if first in tensors and name != f"{self.structure.head}.weight"
+        }
+        for name, tensor in (tied | tensors).items():
             owner, _, leaf = name.rpartition(".")
             module = self.module.get_submodule(owner)
             value = tensor.to(self.device, torch.float32 if tensor.is_floating_point() else None)

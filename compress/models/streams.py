@@ -1,23 +1,36 @@
 """The windows' hidden states, kept on disk so that memory doesn't follow their number."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 # Enough for fast products, and few enough that temporaries stay in the allocator's own memory.
 BATCH_TOKENS = 1024
+MEDIA_BATCH = 4
+
+# A window of a language model's tokens, or another model's inputs by name. It has no batch axis.
+Sample = torch.Tensor | dict[str, torch.Tensor]
 
 
-def in_batches(windows: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Only windows of one length share a batch, so nothing is padded."""
-    return [
-        batch
-        for length, alike in groupby(windows, key=len)
-        for batch in torch.stack(list(alike)).split(max(1, BATCH_TOKENS // length))
-    ]
+def tensors_of(sample: Sample) -> dict[str, torch.Tensor]:
+    return sample if isinstance(sample, dict) else {"input_ids": sample}
+
+
+def in_batches(samples: Sequence[Sample]) -> list[Any]:
+    """Only samples of one shape share a batch, so nothing is padded."""
+    batches = []
+    for _, group in groupby(samples, key=lambda s: [t.shape for t in tensors_of(s).values()]):
+        alike = list(group)
+        ids = tensors_of(alike[0]).get("input_ids")
+        size = MEDIA_BATCH if ids is None else max(1, BATCH_TOKENS // len(ids))
+        batches += [default_collate(alike[at : at + size]) for at in range(0, len(alike), size)]
+    return batches
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from compress.errors import CompressError
 from compress.models.experts import SplitExperts, is_fused_experts
+from compress.models.kinds import continues_text
 
 # Narrower outputs are gates and mixing weights: tiny, and sensitive.
 FEWEST_ROWS = 8
@@ -53,9 +54,11 @@ class Structure:
 
 def find_structure(model: PreTrainedModel) -> Structure:
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = head is not None and head.weight is getattr(embedding, "weight", None)
-    gain = _gain_of(embedding)
+    embedding, head = _input_embedding(model), model.get_output_embeddings()
+    table = getattr(embedding, "weight", None)
+    tied = table is not None and getattr(head, "weight", None) is table
+    users = [module for module in names if any(p is table for p in module._parameters.values())]
+    gain = _gain_of(embedding) if len(users) == 1 + tied else None
     packable_head = head is not None and is_projection(head)
     return Structure(
         blocks=[names[block] for block in _blocks(model)],
@@ -66,22 +69,37 @@ def find_structure(model: PreTrainedModel) -> Structure:
     )
 
 
-def _blocks(model: PreTrainedModel) -> nn.ModuleList:
-    """The decoder's list of modules that has the most parameters."""
-    lists = [
-        module
-        for module in model.get_decoder().modules()
-        if isinstance(module, nn.ModuleList) and any(projections(module))
-    ]
+def _input_embedding(model: PreTrainedModel) -> nn.Module | None:
+    try:
+        embedding: nn.Module = model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+    return embedding
+
+
+def _stacks(module: nn.Module) -> Iterator[nn.ModuleList]:
+    """The outermost lists of modules that have projections."""
+    if isinstance(module, nn.ModuleList) and any(projections(module)):
+        yield module
+    else:
+        for child in module.children():
+            yield from _stacks(child)
+
+
+def _blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """Those of every stack, or in a language model, of the decoder's largest."""
+    is_causal = continues_text(model)
+    lists = list(_stacks(model.get_decoder() if is_causal else model)) or list(_stacks(model))
     if not lists:
         raise CompressError(
-            f"{type(model).__name__} has no list of blocks with linear layers: "
-            "give a transformer language model"
+            f"{type(model).__name__} has no list of blocks with linear layers: give a transformer"
         )
-    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+    if is_causal:
+        lists = [max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))]
+    return list(dict.fromkeys(block for blocks in lists for block in blocks))
 
 
-def _gain_of(embedding: nn.Module) -> float | None:
+def _gain_of(embedding: nn.Module | None) -> float | None:
     """The factor by which an embedding scales its rows, if that is all that it does."""
     if not isinstance(embedding, nn.Embedding) or len(embedding.state_dict()) != 1:
         return None

@@ -14,6 +14,7 @@ from compress.display import progress
 from compress.entropy.codec import code_widths, encode_all
 from compress.formats import Tensors
 from compress.models import hub
+from compress.models.kinds import class_of
 from compress.models.resize import SHAPES
 from compress.models.shards import Shards
 from compress.models.source import Source
@@ -32,6 +33,7 @@ class Draft:
     shards: dict[str, str]  # With their checksums.
     layers: list[Layer]
     tokens: int = 0
+    media: int = 0  # The images or recordings that it was calibrated on.
     recovery: Recovery | None = None
     held_out_kl: float | None = None
     kv_calibration: str | None = None
@@ -63,6 +65,7 @@ def assemble(draft: Draft) -> tuple[Manifest, Report]:
     on_hub = location and location.name and location.commit
     manifest = Manifest(
         written_by=VERSION,
+        model_class=getattr(class_of(source.config), "__name__", None),
         weights=group_formats(plan.formats),
         tied=plan.tied,
         embedding_gain=plan.structure.embedding_gain,
@@ -81,6 +84,7 @@ def assemble(draft: Draft) -> tuple[Manifest, Report]:
         bits_per_weight=8 * held / plan.projection_values,
         coverage=plan.coverage,
         calibration_tokens=draft.tokens,
+        calibration_media=draft.media,
         layers=draft.layers,
         resident_bytes=plan.resident_bytes,
         recovery=draft.recovery,

@@ -14,6 +14,8 @@ from compress.models.replay import Call, StopForward, patched
 from compress.models.stages import Stage
 from compress.models.streams import Streams, Tape
 from compress.pipeline.choices import Group
+from compress.pipeline.sharing import pool
+from compress.pipeline.team import ALONE, Team
 from compress.solve import Front, Profile, Statistics
 
 Listener = Callable[[Any], None]
@@ -30,7 +32,10 @@ class BlockCalibration:
         calls: list[Call],
         streams: Streams,
         scratch: Path,
+        team: Team = ALONE,
     ) -> None:
+        """Each process of the team has every few batches, and gets the sums over all."""
+        self._team = team
         self._block, self._stages, self._calls, self._streams = block, stages, calls, streams
         self._scratch, self._device = scratch, streams.original.device
         self._corrected: list[Stage] = []
@@ -43,10 +48,14 @@ class BlockCalibration:
         listeners = {group.names[0]: profile.add for group, profile in profiles.items()}
         # A few batches show the sizes, unless their tokens are shared out among experts.
         routed = any(stage.experts for stage in self._stages)
-        stride = 1 if routed else max(1, len(self._calls) // PROFILE_BATCHES)
-        for batch in range(0, len(self._calls), stride) if groups else ():
-            with self._listening(listeners, {}), quick_products():
-                self._calls[batch](self._block, self._streams.compressed[batch])
+        team, count = self._team, sum(self._team.counts(len(self._calls)))
+        stride = 1 if routed else max(1, count // PROFILE_BATCHES)
+        for batch, rank in (divmod(index, team.size) for index in range(0, count, stride)):
+            if groups and rank == team.rank:
+                with self._listening(listeners, {}), quick_products():
+                    self._calls[batch](self._block, self._streams.compressed[batch])
+        for profile in profiles.values():
+            pool(team, profile)
         return profiles
 
     def run_original(self, corrected: list[Stage], outputs: Tape) -> None:
@@ -96,6 +105,8 @@ class BlockCalibration:
 
         if fronts:
             self._pass(self._stages.index(stage), listeners)
+        for gathered in statistics.values():
+            pool(self._team, gathered)
         return {group: statistics[own] for group, own in sharing.items()}
 
     def watch(self, stage: Stage, name: str, listen: Listener) -> None:

@@ -9,16 +9,19 @@ import torch
 from compress.decompose.factors import Factors
 from compress.formats import Format
 from compress.models.feeders import Feeder, find_feeders
-from compress.models.replay import Recorder, stand_in_weights
+from compress.models.kinds import continues_text, probe_inputs
+from compress.models.replay import FAILURES, Recorder, stand_in_weights
+from compress.models.rerun import Arrival, trace_arrivals
 from compress.models.stages import Stage, find_stages
 from compress.models.streaming import StreamedModel
 from compress.models.structure import Structure, matrix_of
 from compress.pipeline.treatment import Treatment
+from compress.pipeline.variants import varied
 from compress.recipe import Decompose, Prune, Quantize, Recipe
 from compress.recipe.patterns import select
 from compress.solve import Layout
 
-PROBE_TOKENS = 4
+GGUF_ENDS = {4: "IQ4_NL", 6: "Q6_K", 8: "Q8_0"}
 
 S = TypeVar("S", Quantize, Prune, Decompose)
 
@@ -45,15 +48,16 @@ class Tracing:
     """What tracing shows of the blocks, without their weights."""
 
     def __init__(self, model: StreamedModel) -> None:
-        self._model, blocks = model, model.structure.blocks
-        with stand_in_weights(model.module, model.device):
-            ids = torch.zeros(1, PROBE_TOKENS, dtype=torch.long)
-            self._hidden, calls = Recorder(model.module, blocks)(ids)
-        self._calls = dict(zip(blocks, calls, strict=True))
-        self.stages: dict[str, list[Stage]] = {
-            block: find_stages(model.module.get_submodule(block), call, self._hidden)
-            for block, call in self._calls.items()
-        }
+        self._model = model
+        # Whether each block's output is all that the next one needs, so that blocks can stream.
+        self.is_chain = continues_text(model.module)
+        if self.is_chain:
+            try:
+                self._trace(self._chained())
+            except FAILURES:
+                self.is_chain = False
+        if not self.is_chain:
+            self._trace(trace_arrivals(model.module, model.structure.blocks))
         # A block may read a layer's weight without calling it, and such a layer must stay dense.
         self.projections = [
             f"{block}.{name}"
@@ -63,13 +67,26 @@ class Tracing:
             for name in unit
         ]
 
+    def _chained(self) -> dict[str, Arrival]:
+        module, blocks = self._model.module, self._model.structure.blocks
+        with stand_in_weights(module, self._model.device):
+            hidden, calls = Recorder(module, blocks)(probe_inputs(module)["input_ids"])
+        return {block: (hidden, call) for block, call in zip(blocks, calls, strict=True)}
+
+    def _trace(self, arrivals: dict[str, Arrival]) -> None:
+        self._arrivals = arrivals
+        self.stages: dict[str, list[Stage]] = {block: [] for block in self._model.structure.blocks}
+        for block, (hidden, call) in arrivals.items():
+            self.stages[block] = find_stages(self._model.module.get_submodule(block), call, hidden)
+
     def groups(self, block: str, steps: dict[str, Treatment], ignored: set[str]) -> list[Group]:
         own = {name.removeprefix(f"{block}."): step for name, step in steps.items()}
         module, stages = self._model.module.get_submodule(block), self.stages[block]
         units = [unit for stage in stages for unit in stage.units]
         feeders = {}
         if any(own[name].scales_channels for unit in units for name in unit if name in own):
-            feeders = find_feeders(module, self._calls[block], self._hidden, stages)
+            hidden, call = self._arrivals[block]
+            feeders = find_feeders(module, call, hidden, stages)
         # A projection that stays in 16 bits could not take the scales exactly.
         fixed = {f"{block}.{name}" for unit in units for name in unit if name not in own} | ignored
         feeders = {u: f for u, f in feeders.items() if f"{block}.{f.name}" not in fixed}
@@ -95,7 +112,8 @@ def _group(names: tuple[str, ...], step: Treatment, layout: Layout, feeder: Feed
     if feeder is not None:
         return Group(names, step, layout, True, feeder)
     # For weights alone, scales gain too little to be worth a step at run time, unless asked for.
-    stored = bool(layout.inputs or (step.quantize and step.quantize.solver.scale))
+    wanted = bool(layout.inputs or (step.quantize and step.quantize.solver.scale))
+    stored = wanted and step.stores_scales
     return Group(names, step, replace(layout, scaled=stored), stored, None)
 
 
@@ -151,12 +169,14 @@ def treatments(
     sparse = assign_steps([step for step in recipe.of(Prune) if step.pattern], candidates, ignored)
     ends = end_shapes(model, ignored)
     quantize |= {end: step for end in ends if (step := _end_step(model.structure, recipe, end))}
+    quantize = varied(quantize, model.shapes | ends, model.structure.blocks, recipe.export_to)
     return {
         name: Treatment(
             model.dtype_of(f"{name}.weight"),
             quantize.get(name),
             sparse.get(name),
             *factors.get(name, (None, None)),
+            stores_scales=recipe.export_to is None,
         )
         for name in (*candidates, *ends)
         if name in quantize or name in sparse or name in factors
@@ -166,16 +186,17 @@ def treatments(
 def _end_step(structure: Structure, recipe: Recipe, end: str) -> Quantize | None:
     """The head is calibrated whenever the blocks are."""
     own = recipe.embedding if end == structure.embedding else recipe.head
-    if own is not None or recipe.embedding_bits in (None, 16):
+    bits = recipe.embedding_bits
+    if own is not None or bits is None or bits == 16:
         return own
     calibrated = [step for step in recipe.of(Quantize) if step.solver.needs_data]
     correction = max((step.error_correction for step in calibrated), default=0)
     return Quantize(
-        scheme=f"W{recipe.embedding_bits}A16",
+        scheme=GGUF_ENDS[bits] if recipe.uses_gguf_types else f"W{bits}A16",
         method="gptq" if multiplies(structure, end) and calibrated else "rtn",
         channel_scaling=0,
         # A tied head is looked up too, so it must stay close to what it was.
         error_correction=0 if structure.tied else correction,
         # At 8 bits, a search for scales gains nothing that can be measured.
-        options={"scale_search": recipe.embedding_bits != 8},
+        options={"scale_search": bits != 8},
     )

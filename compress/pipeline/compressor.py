@@ -1,6 +1,8 @@
 """Carrying out a plan, one part at a time."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -8,8 +10,11 @@ from transformers.pytorch_utils import Conv1D
 from compress.checkpoint.report import Layer
 from compress.checkpoint.shards import shard_name
 from compress.display import log, progress
+from compress.errors import CompressError
 from compress.formats import Tensors, Weight
-from compress.models.replay import Recorder
+from compress.models.replay import Call, Recorder
+from compress.models.rerun import arrival_at
+from compress.models.shards import Shards
 from compress.models.source import Source
 from compress.models.streaming import StreamedModel
 from compress.models.streams import Streams
@@ -19,7 +24,9 @@ from compress.pipeline.calibrate import BlockCalibration
 from compress.pipeline.choices import Choice, Group, multiplies
 from compress.pipeline.fronts import needs_profile, settle_fronts
 from compress.pipeline.plan import Part, Plan
-from compress.pipeline.solving import Solved, naming_overflow, solve_group, solve_in_slabs
+from compress.pipeline.sharing import Solved, pool, run_jobs
+from compress.pipeline.solving import naming_overflow, solve_group, solve_in_slabs
+from compress.pipeline.team import ALONE, Team
 from compress.pipeline.workspace import Workspace
 from compress.solve import Front, Statistics
 
@@ -34,21 +41,36 @@ class Compressor:
     """
 
     def __init__(
-        self, source: Source, plan: Plan, batches: list[torch.Tensor], workspace: Workspace
+        self,
+        source: Source,
+        plan: Plan,
+        batches: list[Any],
+        workspace: Workspace,
+        team: Team = ALONE,
     ) -> None:
-        self._plan, self._batches, self._workspace = plan, batches, workspace
+        if 0 < len(batches) < team.size:
+            raise CompressError(
+                f"{team.size} processes can't share {len(batches)} batches of samples: give more"
+            )
+        self._plan, self._workspace, self._team = plan, workspace, team
+        self._batches = batches[team.rank :: team.size]
+        self._reruns = bool(batches) and not plan.is_chain
         self._model = StreamedModel(source, plan.device)
         self._model.fuse_experts_without(plan.formats)
-        self._entry = Entry(self._model, batches)
+        self._entry = Entry(self._model, self._batches)
         self._corrects = any(c.step.error_correction for p in plan.parts for c in p.packed.values())
 
     def run(self, label: str = "Compressing") -> None:
-        (outside, *blocks), done = self._plan.parts, self._workspace.parts_done
+        (outside, *blocks), done = self._plan.parts, self._parts_done()
         if done > len(blocks):
             return
         if done:
             log.info("Resuming after %d of %d blocks.", done, len(blocks))
-        if self._batches:
+        if self._reruns:
+            self._entry.load_outside(self._model.read(None))
+            for index in range(done):
+                self._restore(index, blocks[index])
+        elif self._batches:
             self._start(outside, fresh=not done)
         with progress(label, len(blocks) + 1, done) as advance:
             for index in range(done, len(blocks)):
@@ -56,6 +78,26 @@ class Compressor:
                 advance(1)
             self._compress_outside(outside)
             advance(1)
+
+    def _parts_done(self) -> int:
+        """By everyone. A process can be one part ahead, and still has the streams before that."""
+        counts = self._team.counts(self._workspace.parts_done)
+        done = min(counts) if max(counts) - min(counts) <= 1 else 0
+        if done < self._workspace.parts_done:
+            layers = {name for part in self._plan.parts[1 : done + 1] for name in part.packed}
+            self._workspace.forget_after(done, layers)
+        return done
+
+    def _restore(self, index: int, part: Part) -> None:
+        """Loads a block that an interrupted run had finished."""
+        shards = Shards.open(
+            [self._workspace.staged / shard_name(index + 1, len(self._plan.parts))]
+        )
+        self._model.load(shards.read(part.plain))
+        for name in part.packed:
+            format = self._workspace.state.formats[name]
+            own = {key: shards.read([f"{name}.{key}"])[f"{name}.{key}"] for key in format.specs()}
+            self._model.install(name, Weight(format, own))
 
     def _start(self, part: Part, fresh: bool) -> None:
         """Runs the windows up to the first block."""
@@ -88,21 +130,33 @@ class Compressor:
             solved, changed = self._solve_calibrated(index, part)
         else:
             fronts, changed = settle_fronts(model, block, part.groups, {})
-            solved = {}
-            for group in part.groups:
-                solved |= self._solve(part, group, fronts[group], None)
+            solved = self._solve(part, part.groups, fronts, {})
         self._write(index + 1, tensors | changed, solved | exact)
-        model.free(block)
+        if not self._reruns:
+            model.free(block)
+
+    def _calls(self, index: int, part: Part) -> list[Call]:
+        """A rerun also writes the block's streams, and both are those of the compressed model."""
+        if not self._reruns:
+            return self._entry.calls(index)
+        model, streams, calls = self._model, self._streams(index), []
+        for at, batch in enumerate(self._batches if part.stages else ()):
+            hidden, call = arrival_at(model.module, str(part.block), batch, model.device)
+            streams.original[at] = streams.compressed[at] = hidden
+            calls.append(call)
+        return calls
 
     def _solve_calibrated(self, index: int, part: Part) -> tuple[dict[str, Solved], Tensors]:
         model, block = self._model, str(part.block)
-        calls, outputs = self._entry.calls(index), self._streams(index + 1)
+        calls, outputs = self._calls(index, part), self._streams(index + 1)
         groups = {
             stage: [g for g in part.groups if any(g.names[0] in unit for unit in stage.units)]
             for stage in part.stages
         }
         module, scratch = model.module.get_submodule(block), self._workspace.scratch
-        calibration = BlockCalibration(module, part.stages, calls, self._streams(index), scratch)
+        calibration = BlockCalibration(
+            module, part.stages, calls, self._streams(index), scratch, self._team
+        )
         profiles = calibration.profile([group for group in part.groups if needs_profile(group)])
         fronts, changed = settle_fronts(model, block, part.groups, profiles)
 
@@ -119,20 +173,28 @@ class Compressor:
         solved: dict[str, Solved] = {}
         for stage, own in groups.items():
             statistics = calibration.gather(stage, {g: fronts[g] for g in own if with_data(g)})
-            for group in own:
-                found = self._solve(part, group, fronts[group], statistics.pop(group, None))
-                for name, result in found.items():
-                    model.install(name, result.weight)
-                solved |= found
-        calibration.run_compressed(outputs.compressed)
+            found = self._solve(part, own, fronts, statistics)
+            for name, result in found.items():
+                model.install(name, result.weight)
+            solved |= found
+        if not self._reruns:
+            calibration.run_compressed(outputs.compressed)
         return solved, changed
 
     def _solve(
-        self, part: Part, group: Group, front: Front, statistics: Statistics | None
+        self,
+        part: Part,
+        groups: list[Group],
+        fronts: dict[Group, Front],
+        statistics: dict[Group, Statistics],
     ) -> dict[str, Solved]:
-        names = [f"{part.block}.{name}" for name in group.names]
-        matrices = {name: matrix_of(self._model.module.get_submodule(name)) for name in names}
-        return solve_group(matrices, part.packed, front, statistics, self._plan.row_weights)
+        def solve(group: Group, team: Team) -> dict[str, Solved]:
+            names = [f"{part.block}.{name}" for name in group.names]
+            matrices = {name: matrix_of(self._model.module.get_submodule(name)) for name in names}
+            own, rows = statistics.pop(group, None), self._plan.row_weights
+            return solve_group(matrices, part.packed, fronts[group], own, rows, team)
+
+        return run_jobs(self._team, [partial(solve, group) for group in groups])
 
     def _compress_outside(self, part: Part) -> None:
         tensors = self._model.read(None)
@@ -155,11 +217,16 @@ class Compressor:
         streams, head = self._streams(len(structure.blocks)), str(structure.head)
         statistics = Statistics(choice.format.columns, model.device)
         for index, batch in enumerate(self._batches):
+            if self._reruns:
+                x, _ = arrival_at(model.module, head, batch, model.device)
+                statistics.add(x.flatten(0, -2))
+                continue
             ids, error = batch.to(model.device), None
             x = record.input_of(head, ids, streams.compressed[index])
             if choice.step.error_correction:
                 error = record.input_of(head, ids, streams.original[index]) - x
             statistics.add(x, error)
+        pool(self._team, statistics)
         statistics.finish(identity=(self._plan.lookup_weight or LOOKUP_WEIGHT) * structure.tied)
         return statistics
 
@@ -167,7 +234,8 @@ class Compressor:
         self, name: str, choice: Choice, tensors: Tensors, statistics: Statistics | None = None
     ) -> Solved:
         matrix, device = self._matrix(name, tensors), self._model.device
-        return solve_in_slabs(name, matrix, choice, device, statistics, self._plan.row_weights)
+        rows = self._plan.row_weights
+        return solve_in_slabs(name, matrix, choice, device, statistics, rows, self._team)
 
     def _exact(self, part: Part, tensors: Tensors) -> dict[str, Solved]:
         """The weights that keep the source's own bits."""
@@ -193,7 +261,8 @@ class Compressor:
             tensors |= {f"{name}.{key}": tensor for key, tensor in result.weight.tensors.items()}
         self._workspace.finish_part(
             shard_name(index, len(self._plan.parts)),
-            tensors,
+            tensors if self._team.leads or self._reruns else {},
             [result.layer for result in solved.values()],
             {name: result.weight.format for name, result in solved.items()},
         )
+        self._team.exchange()  # Nobody overwrites streams that a resumed run could need.

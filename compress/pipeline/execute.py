@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,12 +17,13 @@ from compress.errors import CompressError
 from compress.kv import Design, Spec
 from compress.models import hub
 from compress.models.shards import Shards
-from compress.models.streams import in_batches
+from compress.models.streams import in_batches, tensors_of
 from compress.models.walk import Trace
 from compress.pipeline.assemble import Draft, assemble
 from compress.pipeline.compressor import Compressor
 from compress.pipeline.plan import Plan
 from compress.pipeline.planner import Planner
+from compress.pipeline.team import ALONE, Team
 from compress.pipeline.trimmer import Trimmer
 from compress.pipeline.workspace import Workspace
 from compress.recover.distil import Distillation, mean_kl
@@ -33,7 +35,10 @@ AIM, CLOSE_ENOUGH = 0.92, 0.8
 
 
 class Execution:
-    def __init__(self, planner: Planner, windows: list[torch.Tensor], workspace: Workspace) -> None:
+    def __init__(
+        self, planner: Planner, windows: list[Any], workspace: Workspace, team: Team = ALONE
+    ) -> None:
+        self._team = team
         self._planner, self._recipe, self._workspace = planner, planner.recipe, workspace
         # If the text is short, as large a share of it is held out.
         asked, held = self._recipe.calibration.samples or 0, self._recipe.held_out
@@ -55,8 +60,13 @@ class Execution:
             )
             planner.shape(trimmer.run())
         if planner.needs_survey:
-            planner.survey(self._windows, folder)
-        return planner.plan()
+            with self._team.leader_first():
+                planner.survey(self._windows, folder)
+        plan = planner.plan()
+        outline = repr((plan.recipe.to_yaml(), plan.weight_bytes)).encode()
+        if len(set(self._team.exchange(outline))) > 1:
+            raise CompressError("the processes have different plans: give all the same command")
+        return plan
 
     def run(self) -> Draft:
         """Leaves the checkpoint in the workspace's staged folder."""
@@ -68,6 +78,8 @@ class Execution:
             draft = self._make(
                 plan, self._workspace.part("solved") if rewrites else self._workspace
             )
+        if not self._team.leads:
+            return draft
         if draft.folder != staged:
             draft = draft.rewritten(staged, {}, draft.plan.recipe.entropy)
         if draft.plan.recipe.calibrates_cache:
@@ -76,8 +88,12 @@ class Execution:
 
     def _make(self, plan: Plan, workspace: Workspace) -> Draft:
         source = self._planner.outline.source
-        Compressor(source, plan, in_batches(self._windows) * plan.needs_statistics, workspace).run()
-        state, tokens = workspace.state, sum(map(len, self._windows))
+        batches = in_batches(self._windows) * plan.needs_statistics
+        Compressor(source, plan, batches, workspace, self._team).run()
+        state, inputs = workspace.state, map(tensors_of, self._windows)
+        tokens = sum(
+            len(ids) for own in inputs for name, ids in own.items() if name.endswith("_ids")
+        )
         draft = Draft(
             source,
             plan.resolved(state.formats),
@@ -85,6 +101,7 @@ class Execution:
             state.shards,
             state.layers,
             tokens,
+            media=len(self._windows) if plan.media else 0,
         )
         return self._recover(draft, workspace.folder) if plan.recipe.recovery else draft
 

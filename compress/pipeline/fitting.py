@@ -8,16 +8,17 @@ import torch
 
 from compress.display import size
 from compress.errors import CompressError
+from compress.export import ENGINES
 from compress.kv import Spec
 from compress.kv.design import check_servable
 from compress.kv.reader import CHUNK_TOKENS as PACKED_CHUNK
 from compress.models.source import context_length
-from compress.pipeline.menu import CodedMenu, Menu
+from compress.pipeline.menu import menu_for
 from compress.pipeline.plan import Outline, Plan, make_plan
 from compress.pipeline.survey import Survey
 from compress.recipe import Recipe, Target
 from compress.runtime.engine import CHUNK_TOKENS
-from compress.solve.allocate import allocate
+from compress.solve.allocate import Option, allocate
 from compress.text.written import cache_bytes
 
 CURVE_POINTS, CORRECTIONS = 8, 6
@@ -32,17 +33,16 @@ class Fitting:
         assert recipe.target
         self._outline, self._recipe, self._device = outline, recipe, device
         self.target: Target = recipe.target
-        # In memory, a coded grid is wider than a fixed one of the same accuracy.
-        is_coded = recipe.entropy and not self.target.memory
-        self.menu = (CodedMenu if is_coded else Menu)(outline, recipe)
+        self.menu = menu_for(outline, recipe)
+        self._sets = {names[0]: names for names in self.menu.sets()}
         self._spent = 0.0  # On the options of the latest plan.
         self.use(None)
 
     def use(self, survey: Survey | None) -> None:
         self._survey = survey
         self._options = {
-            name: self.menu.options(name, survey.figures[name] if survey else None)
-            for name in self.menu.names
+            first: _summed([self.menu.options(n, survey and survey.figures[n]) for n in names])
+            for first, names in self._sets.items()
         }
         if not self._options:
             raise CompressError(
@@ -58,7 +58,13 @@ class Fitting:
         if target.bits:
             return self._within(target.bits, "bits_per_weight")
         assert target.size is not None
-        return self._exact_within(target.size) or self._within(target.size, "weight_bytes")
+        engine = ENGINES.get(self._recipe.export_to or "")
+        extra = engine.extra_bytes(self._outline.source) if engine else 0
+        try:
+            limit = target.size - extra
+            return self._exact_within(limit) or self._within(limit, "weight_bytes")
+        except _OutOfReach as refusal:
+            raise _OutOfReach(refusal.smallest + extra, is_bits=False) from None
 
     def for_kl(self, predicted: float) -> Plan:
         """The smallest that is predicted to lose no more."""
@@ -137,6 +143,8 @@ class Fitting:
     def _caches(self) -> dict[str | None, tuple[float, float]]:
         if (spec := self._recipe.kv) is not None:  # Any other is counted as if it saved nothing.
             return {spec: CACHES.get(spec, CACHES[None])}
+        if self._recipe.export_to:
+            return {None: CACHES[None]}
         try:
             check_servable(self._outline.model.module, Spec.parse("int4"))
         except CompressError:
@@ -145,15 +153,22 @@ class Fitting:
 
     def _planned(self, chosen: dict[str, int]) -> Plan:
         self._spent = self._sum(chosen, 0)
-        plan = make_plan(self._outline, self.menu.recipe(chosen), self._device, self._survey)
+        each = {name: index for first, index in chosen.items() for name in self._sets[first]}
+        plan = make_plan(self._outline, self.menu.recipe(each), self._device, self._survey)
         ratio = plan.original_bytes / plan.resident_bytes
         plan.notes.append(
-            f"It runs on the integer kernels, and a token reads 1/{ratio:.1f} of the bytes."
+            f"It runs on {'fast' if self._recipe.export_to else 'the integer'} kernels, "
+            f"and a token reads 1/{ratio:.1f} of the bytes."
         )
         return replace(plan, predicted_kl=self._sum(chosen, 1) if self._survey else None)
 
     def _sum(self, chosen: dict[str, int], which: int) -> float:
         return sum(self._options[name][index][which] for name, index in chosen.items())
+
+
+def _summed(lists: list[list[Option]]) -> list[Option]:
+    each = zip(*lists, strict=True)
+    return [(sum(cost for cost, _ in own), sum(kl for _, kl in own)) for own in each]
 
 
 class _OutOfReach(CompressError):

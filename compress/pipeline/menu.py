@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from compress.entropy.ecq import FEWEST_BITS, MOST_BITS, rate_at_unit_loss
-from compress.formats import Grid
+from compress.export import ENGINES
+from compress.formats import Format, Grid
 from compress.pipeline.choices import multiplies
 from compress.pipeline.plan import Outline
 from compress.pipeline.treatment import Treatment
@@ -36,6 +37,10 @@ class Menu:
     def settings(self) -> list[dict[str, Any]]:
         return [{"scheme": f"W{bits}A16", "group_size": group} for bits, group in WIDTHS]
 
+    def sets(self) -> list[tuple[str, ...]]:
+        """The matrices that must take the same option."""
+        return [(name,) for name in self.names]
+
     def measure(self, name: str, problem: Problem) -> list[float]:
         """Rounds some rows, drawn by their part in the loss. Feedback leaves Σ R²ⱼⱼ · error²."""
         if name not in self.names:
@@ -48,7 +53,7 @@ class Menu:
         marks = (torch.arange(count).to(parts) + 0.5) / count * parts.sum()
         sample = weight[torch.searchsorted(parts.cumsum(0), marks).clamp(max=len(weight) - 1)]
         energies, losses = (sample.square() @ columns).clamp(min=1e-30), []
-        for index in range(len(WIDTHS)):
+        for index in range(len(self.settings())):
             grid = self.step(name, index).layout(*sample.shape).leaf
             assert isinstance(grid, Grid)
             errors = (nearest(Problem(sample), grid).decode() - sample).square() @ columns
@@ -58,13 +63,14 @@ class Menu:
     def options(self, name: str, figures: list[float] | None) -> list[Option]:
         """Without figures, the losses are those of any matrix, and good only for comparing."""
         shape = self._outline.shapes[name]
-        costs = [_bytes(self._step_key(name, index), *shape) for index in range(len(WIDTHS))]
-        guessed = [
-            shape.numel() * 4.0**-bits * (group if group > 0 else shape[1]) ** 0.3
-            for bits, group in WIDTHS
-        ]
+        formats = self._formats(name)
+        losses = figures or [_guessed_loss(format) for format in formats]
         whole = shape.numel() * self._outline.dtypes[name].itemsize
-        return [*zip(costs, figures or guessed, strict=True), (whole, 0.0)]
+        return [*zip(map(_bytes, formats), losses, strict=True), (whole, 0.0)]
+
+    def _formats(self, name: str) -> list[Format]:
+        keys = (self._step_key(name, index) for index in range(len(self.settings())))
+        return [_format(key, *self._outline.shapes[name]) for key in keys]
 
     def recipe(self, chosen: Mapping[str, int]) -> Recipe:
         """An ordinary one, with a step for each option that is in use."""
@@ -112,6 +118,43 @@ class CodedMenu(Menu):
         return [(int(size * bits / 8), size * 4 ** (unit - bits) / 24) for bits in RATES]
 
 
+class EngineMenu(Menu):
+    """What another engine can hold."""
+
+    def __init__(self, outline: Outline, recipe: Recipe) -> None:
+        super().__init__(outline, recipe)
+        self._engine = ENGINES[str(recipe.export_to)]
+
+    def settings(self) -> list[dict[str, Any]]:
+        return [own | {"rotate": False} for own in self._engine.menu]
+
+    def sets(self) -> list[tuple[str, ...]]:
+        if not self._engine.fuses_projections:
+            return super().sets()
+        units = [
+            tuple(own for name in unit if (own := f"{block}.{name}") in self.names)
+            for block, stages in self._outline.tracing.stages.items()
+            for stage in stages
+            for unit in stage.units
+        ]
+        return [*filter(None, units), *((n,) for n in self.names if n in self._outline.ends)]
+
+    def options(self, name: str, figures: list[float] | None) -> list[Option]:
+        """Those that don't fit the matrix's width become worse than leaving it alone."""
+        *options, whole = super().options(name, figures)
+        held = map(self._engine.holds, self._formats(name))
+        worse = whole[0] + 1, whole[1]
+        return [*(o if fits else worse for o, fits in zip(options, held, strict=True)), whole]
+
+
+def menu_for(outline: Outline, recipe: Recipe) -> Menu:
+    if recipe.export_to:
+        return EngineMenu(outline, recipe)
+    # In memory, a coded grid is wider than a fixed one of the same accuracy.
+    is_coded = recipe.entropy and not (recipe.target and recipe.target.memory)
+    return (CodedMenu if is_coded else Menu)(outline, recipe)
+
+
 @cache
 def _coded_settings(method: str) -> list[dict[str, Any]]:
     return [{"method": method, "rotate": False, "options": (("bits", bits),)} for bits in RATES]
@@ -124,5 +167,16 @@ def _step(settings: tuple[tuple[str, Any], ...]) -> Quantize:
 
 
 @cache
-def _bytes(settings: tuple[tuple[str, Any], ...], rows: int, columns: int) -> int:
-    return _step(settings).layout(rows, columns).format.nbytes
+def _format(settings: tuple[tuple[str, Any], ...], rows: int, columns: int) -> Format:
+    return _step(settings).layout(rows, columns).format
+
+
+@cache
+def _bytes(format: Format) -> int:
+    return format.nbytes
+
+
+@cache
+def _guessed_loss(format: Format) -> float:
+    grid: Any = next(format.leaves())[1]
+    return format.size * 4.0 ** -getattr(grid, "bits", 4) * grid.group_size**0.3

@@ -14,6 +14,7 @@ from compress.checkpoint.shards import shard_size
 from compress.display import Table, Tabular, size
 from compress.errors import CompressError
 from compress.formats import Format, Masked, TensorSpec
+from compress.models.kinds import TEXT, input_kind
 from compress.models.source import Source, context_length
 from compress.models.stages import Stage
 from compress.models.streaming import StreamedModel
@@ -76,7 +77,9 @@ class Plan(Tabular):
     coverage: float
     row_weights: dict[str, torch.Tensor]  # These two are the survey's, if there was one.
     lookup_weight: float | None
+    is_chain: bool = True  # Otherwise each block is reached by running those before it.
     writes_own_text: bool = False
+    media: str | None = None  # What it calibrates on, if not text.
     predicted_kl: float | None = None
     curve: list[tuple[int, float]] = field(default_factory=list)  # Of other sizes, with their KL.
     needs: Needs = field(default_factory=Needs)
@@ -170,6 +173,7 @@ class Plan(Tabular):
         if self.recipe.needs_data:
             text = f"up to {calibration.samples} windows of {calibration.seq_len} tokens"
             text += ", which the model writes" * self.writes_own_text
+            text = f"up to {calibration.samples} samples of {self.media}" if self.media else text
         facts = [
             *self.size_facts(),
             ("Calibration", text),
@@ -253,9 +257,13 @@ def make_plan(
         coverage=compressed / sum(parameter.numel() for parameter in model.module.parameters()),
         row_weights=survey.rows if survey else {},
         lookup_weight=survey.lookup_weight if survey else None,
+        is_chain=tracing.is_chain,
+        media=None if (kind := input_kind(model.module)) == TEXT else kind,
     )
-    if structure.embedding is None and recipe.embedding_bits != 16:
-        plan.notes.append("The embedding does more than look rows up, so it stays as it is.")
+    if structure.embedding is None and recipe.embedding_bits != 16 and not plan.media:
+        plan.notes.append(
+            "The embedding is shared, or does more than look rows up: it stays as it is."
+        )
     unfit = [
         n
         for n, c in choices.items()
@@ -278,7 +286,7 @@ def _alone(name: str, step: Treatment, shape: torch.Size) -> Choice:
 def with_calibration(recipe: Recipe, source: Source, device: torch.device) -> Recipe:
     if not recipe.needs_data:
         return recipe
-    if source.tokenizer is None:
+    if source.tokenizer is None and input_kind(source.skeleton()) == TEXT:
         raise CompressError(
             "calibration needs a tokenizer, and the model has none: add one, or use --effort fast"
         )

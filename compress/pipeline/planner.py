@@ -6,8 +6,11 @@ from pathlib import Path
 import torch
 
 from compress.entropy.codec import check_available
+from compress.errors import CompressError
+from compress.export import ENGINES
 from compress.kv import Spec
 from compress.kv.design import check_servable
+from compress.models.kinds import continues_text, input_kind
 from compress.models.source import Source
 from compress.pipeline.budget import estimate_needs
 from compress.pipeline.fitting import Fitting
@@ -29,6 +32,7 @@ class Planner:
         self.recipe = recipe = with_calibration(recipe, source, device)
         self.writes_own_text = recipe.calibrates_weights and not has_text
         self.original = Outline(source, recipe)
+        self._check_model_suits()
         if recipe.entropy:
             check_available()
         if recipe.kv is not None:
@@ -39,6 +43,24 @@ class Planner:
         self.trimming = Trimming(self.original, recipe) if recipe.trims else None
         self.trim: Trim | None = self.trimming.choose(None) if self.trimming else None
         self.shape(self.trim.source if self.trim else source)
+
+    def _check_model_suits(self) -> None:
+        model, recipe = self.original.model.module, self.recipe
+        name = type(model).__name__
+        if not continues_text(model) and self.writes_own_text:
+            raise CompressError(
+                f"{name} can't write its own calibration data: give --calib some "
+                f"{input_kind(model)}, or use --effort fast"
+            )
+        if not continues_text(model) and recipe.kv:
+            raise CompressError(f"--kv is for causal language models, and {name} is none")
+        if not self.original.tracing.is_chain and (
+            self.needs_survey or recipe.trims or recipe.recovery
+        ):
+            raise CompressError(
+                f"the blocks of {name} don't form one chain, which surveys, distillation and "
+                "pruning of shapes need: use a scheme, sparsity, --entropy or --effort fast"
+            )
 
     def shape(self, source: Source) -> None:
         """Takes the model with its final shapes."""
@@ -76,10 +98,8 @@ class Planner:
             for name, step in self.outline.ranks.steps.items()
         ]
         if self.fitting:
-            measure, key = (
-                self.fitting.menu.measure,
-                (type(self.fitting.menu).__name__, self.fitting.menu.names),
-            )
+            menu = self.fitting.menu
+            measure, key = menu.measure, (type(menu).__name__, menu.names, self.recipe.export_to)
         self._survey = survey(self.outline.source, windows, self.device, folder, measure, key)
         if self.fitting:
             self.fitting.use(self._survey)
@@ -90,6 +110,9 @@ class Planner:
             plan = make_plan(self.outline, self.recipe, self.device, self._survey)
         else:
             plan = self.fitting.plan() if kl is None else self.fitting.for_kl(kl)
+        if engine := ENGINES.get(self.recipe.export_to or ""):
+            engine.check_plan(self.outline.source, plan.formats, plan.recipe)
+            plan.notes.append(f"Afterwards, `compress export --format {engine.name}` repacks it.")
         original = self.source.nbytes()
         values = sum(parameter.numel() for parameter in self.original.model.module.parameters())
         copy_bytes = int(2 * values * COPY_SHARE) if self.writes_own_text else None

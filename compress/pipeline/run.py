@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,16 +22,20 @@ from compress.display import Table, Tabular, duration, log, size
 from compress.errors import CompressError
 from compress.eval.overlap import remember_calibration
 from compress.models.device import choose_device
+from compress.models.kinds import continues_text, has_two_stacks
 from compress.models.source import open_source
 from compress.models.streaming import StreamedModel
+from compress.models.streams import tensors_of
 from compress.pipeline.assemble import VERSION, Draft, assemble
 from compress.pipeline.execute import Execution
 from compress.pipeline.own_text import own_windows
 from compress.pipeline.plan import Plan
 from compress.pipeline.planner import Planner
+from compress.pipeline.team import ALONE, Team, TeamError, joined
 from compress.pipeline.workspace import Workspace
 from compress.recipe import make_recipe
 from compress.text.documents import TextSource, documents
+from compress.text.inputs import calibration_inputs, preprocessor, with_own_outputs
 from compress.text.windows import calibration_windows
 
 
@@ -58,10 +63,12 @@ class Result(Tabular):
             return self.plan.tables()
         tokens = self.report.calibration_tokens
         text = f"{tokens:,} tokens" + ", written by the model" * self.plan.writes_own_text
+        if media := self.report.calibration_media:
+            text = f"{media:,} samples of {self.plan.media}"
         facts = [
             ("Written to", str(self.path)),
             *self.plan.size_facts(self.report),
-            ("Calibration", text if tokens else "none"),
+            ("Calibration", text if tokens or media else "none"),
             ("Time", duration(self.seconds)),
         ]
         recovery, recovery_notes = self.report.recovery, []
@@ -89,6 +96,7 @@ def run(
     decompose: str | None = None,
     entropy: bool = False,
     kv: str | None = None,
+    export_to: str | None = None,
     target_size: int | str | None = None,
     target_bits: float | None = None,
     target_memory: int | str | None = None,
@@ -117,7 +125,8 @@ def run(
     `calib` is a file, a Hub dataset, a list of strings or rows, or a Dataset.
     """
     started = time.monotonic()
-    steps = make_recipe(
+    recipe_at = partial(
+        make_recipe,
         recipe,
         scheme=scheme,
         method=method,
@@ -127,6 +136,7 @@ def run(
         decompose=decompose,
         entropy=entropy,
         kv=kv,
+        export_to=export_to,
         target={
             "size": target_size,
             "bits": target_bits,
@@ -135,54 +145,65 @@ def run(
             "max_kl": max_kl,
         },
         minutes=minutes,
-        effort=effort,
         ignore=ignore,
         embedding_bits=embedding_bits,
         samples=samples,
         seq_len=seq_len,
         seed=seed,
     )
-    chosen_device = choose_device(device)
-    target = Output(output, work_dir)
+    steps = recipe_at(effort=effort)
     local = Path(model).expanduser() if isinstance(model, str | os.PathLike) else None
-    target.check(local, overwrite)
-
-    def planned(download: bool) -> Planner:
-        source = open_source(
-            model,
-            tokenizer=tokenizer,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            download=download,
-        )
-        return Planner(source, steps, chosen_device, has_text=calib is not None)
-
-    with torch.random.fork_rng(), torch.no_grad():
+    opened = partial(
+        open_source,
+        model,
+        tokenizer=tokenizer,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    with joined() as team, torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(steps.seed)
+        chosen_device, target = choose_device(device), Output(output, work_dir)
+        if not team.leads:  # It writes no output, and needs only a working folder of its own.
+            target = Output(f"{target.path}.{team.rank}", work_dir)
+        target.check(local, overwrite)
+        if team.size > 1 and steps.held_out:
+            raise CompressError("--effort best and --max-kl run in one process: start only one")
+
         # Mistakes show before the weights are downloaded.
-        planner = planned(download=False)
+        source = opened(download=False)
+        is_open = calib is None and effort is None and method is None and recipe is None
+        if is_open and steps.calibrates_weights and not continues_text(source.skeleton()):
+            steps = recipe_at(effort="fast")
+            log.warning("There is no --calib, so no data is used. Some would lower the loss.")
+        planner = Planner(source, steps, chosen_device, has_text=calib is not None)
         plan, windows = planner.plan(), _given_windows(planner, calib)
         if dry_run and not (planner.fitting and planner.needs_survey):
             return Result(plan)
         plan.needs.check_memory_to_write_text()
         with target.claimed():
-            if not planner.source.weights.present:
-                planner = planned(download=True)
+            if not source.weights.present:
+                planner = Planner(opened(), steps, chosen_device, has_text=calib is not None)
             target.check(local, overwrite)
             if not target.work.exists():
-                target.check_space(plan.weight_bytes, plan.needs.scratch)
+                target.check_space(plan.weight_bytes * team.leads, plan.needs.scratch // team.size)
             if dry_run:
                 return Result(_surveyed(planner, windows, target))
-            draft, report = _execute(planner, windows, target)
-        remember_calibration(read_manifest(target.path), calib, windows)
+            draft, report = _execute(planner, windows, target, team)
+        if report is None:
+            return Result(draft.plan)
+        if continues_text(planner.original.model.module):
+            remember_calibration(read_manifest(target.path), calib, windows)
     return Result(draft.plan, target.path, report, time.monotonic() - started)
 
 
-def _given_windows(planner: Planner, calib: TextSource | None) -> list[torch.Tensor]:
+def _given_windows(planner: Planner, calib: TextSource | None) -> list[Any]:
     source, recipe = planner.source, planner.recipe
     samples, seq_len = recipe.calibration.samples, recipe.calibration.seq_len
     if calib is None or not (recipe.needs_data and samples and seq_len):
         return []
+    if not continues_text(model := planner.original.model.module):
+        reader = preprocessor(model, source.location, source.tokenizer)
+        return calibration_inputs(calib, model, reader, samples, seq_len, recipe.seed)
     samples += recipe.held_out
     texts = documents(calib, source.tokenizer)
     windows = calibration_windows(texts, source.tokenizer, samples, seq_len, recipe.seed)
@@ -196,10 +217,14 @@ def _given_windows(planner: Planner, calib: TextSource | None) -> list[torch.Ten
     return windows
 
 
-def _start(planner: Planner, windows: list[torch.Tensor], workspace: Workspace) -> Execution:
+def _start(
+    planner: Planner, windows: list[Any], workspace: Workspace, team: Team = ALONE
+) -> Execution:
+    if windows and has_two_stacks(planner.original.model.module):
+        windows = with_own_outputs(planner.source.whole(planner.device), windows)
     if planner.writes_own_text:
         windows = own_windows(planner.source, planner.recipe, planner.device, workspace)
-    return Execution(planner, windows, workspace)
+    return Execution(planner, windows, workspace, team)
 
 
 def _surveyed(planner: Planner, windows: list[torch.Tensor], target: Output) -> Plan:
@@ -211,31 +236,44 @@ def _surveyed(planner: Planner, windows: list[torch.Tensor], target: Output) -> 
     return replace(plan, curve=planner.fitting.curve(plan))
 
 
-def _execute(planner: Planner, windows: list[torch.Tensor], target: Output) -> tuple[Draft, Report]:
+def _execute(
+    planner: Planner, windows: list[Any], target: Output, team: Team
+) -> tuple[Draft, Report | None]:
+    """Only the leader has a report."""
     source, recipe = planner.source, planner.recipe
     if recipe.steps or recipe.target or not recipe.entropy:  # The coder keeps any bits.
         StreamedModel(source, torch.device("cpu")).check_finite()
-    workspace = Workspace(target.work, target.staged, _identity(planner, windows))
+    workspace = Workspace(target.work, target.staged, _identity(planner, windows, team))
     try:
-        draft = _start(planner, windows, workspace).run()
+        draft = _start(planner, windows, workspace, team).run()
+        if not team.leads:
+            team.exchange()
+            workspace.discard()
+            return draft, None
         manifest, report = assemble(draft)
         if recipe.target and recipe.target.size and report.weight_bytes > recipe.target.size:
             raise CompressError(
                 f"the coder's tables make it {size(report.weight_bytes)}: raise --target-size"
             )
+    except TeamError:
+        raise
     except CompressError:  # The same command would only fail again.
         workspace.discard()
         raise
     target.publish()
+    team.exchange()
     if source.location is not None and source.location.name is None:
         remember_original(manifest, source.location.folder)
     return draft, report
 
 
-def _identity(planner: Planner, windows: list[torch.Tensor]) -> str:
+def _identity(planner: Planner, windows: list[Any], team: Team) -> str:
     facts = (
         *(VERSION, torch.__version__, planner.device.type, planner.recipe.to_yaml()),
         *(planner.source.weights.fingerprint(), planner.source.config.to_json_string()),
-        [window.tolist() for window in windows],
+        team,
     )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    digest = hashlib.sha256(repr(facts).encode())
+    for tensor in (tensor for window in windows for tensor in tensors_of(window).values()):
+        digest.update(repr(tensor.shape).encode() + tensor.numpy().tobytes())
+    return digest.hexdigest()

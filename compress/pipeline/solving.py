@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -10,16 +10,12 @@ from compress.checkpoint.report import Layer
 from compress.errors import CompressError
 from compress.formats import Weight
 from compress.pipeline.choices import Choice
+from compress.pipeline.sharing import Solved, solve_by_rows
+from compress.pipeline.team import ALONE, Team
 from compress.solve import Front, Problem, Statistics
 
 ERROR_SAMPLES = 128  # Rows from which a layer's error is estimated.
 SLAB_VALUES = 1 << 23  # Of the embedding and the head.
-
-
-@dataclass(frozen=True)
-class Solved:
-    weight: Weight
-    layer: Layer
 
 
 @contextmanager
@@ -39,6 +35,7 @@ def solve_group(
     front: Front,
     statistics: Statistics | None,
     rows: Mapping[str, torch.Tensor],
+    team: Team = ALONE,
 ) -> dict[str, Solved]:
     """Where their format allows it, the projections are solved as one taller matrix."""
     first = next(iter(matrices))
@@ -46,9 +43,9 @@ def solve_group(
         if statistics is not None:
             statistics.finish()
         if choices[first].layout.stacks:
-            return _solve(matrices, choices[first], front, statistics, rows)
+            return _solve(matrices, choices[first], front, statistics, rows, team)
         return {
-            name: _solve({name: matrix}, choices[name], front, statistics, rows)[name]
+            name: _solve({name: matrix}, choices[name], front, statistics, rows, team)[name]
             for name, matrix in matrices.items()
         }
 
@@ -60,18 +57,18 @@ def solve_in_slabs(
     device: torch.device,
     statistics: Statistics | None = None,
     row_weights: Mapping[str, torch.Tensor] | None = None,
+    team: Team = ALONE,
 ) -> Solved:
     """For the embedding and the head, which can be too large to widen at once."""
+
+    def solve(rows: slice, weights: Mapping[str, torch.Tensor]) -> Solved:
+        slab = {name: matrix[rows].to(device, torch.float32)}
+        return _solve(slab, choice, Front(), statistics, weights, team)[name]
+
     with naming_overflow(name):
         if not choice.layout.stacks:
-            whole = {name: matrix.to(device, torch.float32)}
-            return _solve(whole, choice, Front(), statistics, row_weights or {})[name]
-        parts = [
-            _solve({name: matrix[rows].to(device, torch.float32)}, choice, Front(), statistics, {})[
-                name
-            ]
-            for rows in choice.format.slabs(SLAB_VALUES)
-        ]
+            return solve(slice(None), row_weights or {})
+        parts = [solve(rows, {}) for rows in choice.format.slabs(SLAB_VALUES)]
     error = float(f"{sum(part.layer.error for part in parts) / len(parts):.4g}")
     layer = Layer(name=name, error=error, notes=parts[0].layer.notes)
     return Solved(Weight.stack([part.weight for part in parts]), layer)
@@ -83,6 +80,7 @@ def _solve(
     front: Front,
     statistics: Statistics | None,
     rows: Mapping[str, torch.Tensor],
+    team: Team,
 ) -> dict[str, Solved]:
     step = choice.step
     stacked = torch.cat(list(matrices.values()))
@@ -92,9 +90,14 @@ def _solve(
         problem = Problem(stacked)
     if step.weighs_rows and all(name in rows for name in matrices):
         problem = replace(problem, row_weights=torch.cat([rows[n] for n in matrices]).to(stacked))
-    layout = choice.layout.with_rows(len(stacked))
     del stacked
-    weight = step.solve(problem, layout, front)
+
+    def solve(own: slice) -> Weight:
+        part = replace(problem, weight=problem.weight[own])
+        return step.solve(part, choice.layout.with_rows(len(part.weight)), front)
+
+    weight = solve_by_rows(team, len(problem.weight), step.has_free_rows(choice.layout), solve)
+    weight = weight.to(problem.weight.device)
 
     solved, start = {}, 0
     for name, matrix in matrices.items():

@@ -32,6 +32,7 @@ class Treatment:
     decomposition: Decompose | None = None
     factors: Factors | None = None
     is_exact: bool = False
+    stores_scales: bool = True  # For inputs that no neighbour can scale. Other engines don't.
 
     def __post_init__(self) -> None:
         step = self.quantize
@@ -90,6 +91,12 @@ class Treatment:
             return layout
         values = self._rounding(rows, pattern.kept(columns), is_down).leaf
         return replace(layout, leaf=pattern.format(values, columns), permuted=self.sparsity.permute)
+
+    def has_free_rows(self, layout: Layout) -> bool:
+        """Whether some rows, solved alone, come out as they would among the rest."""
+        is_rounding = self.quantize is not None and self.quantize.method in ROUNDING_METHODS
+        by_row = all(spec.by_row for spec in layout.leaf.specs().values())
+        return is_rounding and by_row and layout.stacks
 
     def scales(self, channels: Channels, layout: Layout, is_scaled: bool) -> torch.Tensor:
         step = self.quantize

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from compress.errors import CompressError
+from compress.models.kinds import class_of
 from compress.models.mixture import COUNTS
 from compress.models.resize import SHAPES
 from compress.models.source import Source, build_skeleton, stored_names
@@ -150,7 +151,7 @@ class Trimming:
             with suppress(Exception):  # Each family checks its config in its own way.
                 changes = {config.attribute_map.get(key, key): v for key, v in changes.items()}
                 new = type(config).from_dict(copy.deepcopy(config.to_dict() | changes))
-                skeleton = build_skeleton(new, source.trust_remote_code)
+                skeleton = build_skeleton(new, source.trust_remote_code, class_of(new))
                 if self._is_as_planned(skeleton, names, shapes):
                     weights = AbsentWeights(
                         stored_names(skeleton), max(self._outline.dtypes.values(), key=str)

@@ -1,6 +1,7 @@
 """The folder that a run works in, and from which the same command resumes."""
 
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -62,6 +63,12 @@ class Workspace:
         self.state.shards[shard] = write_shard(self.staged / shard, tensors)
         self.state.layers += layers
         self.state.formats |= formats
+        self._save_state()
+
+    def forget_after(self, count: int, layers: Collection[str]) -> None:
+        """Keeps this many parts, which have these layers."""
+        self.state.shards = dict(list(self.state.shards.items())[:count])
+        self.state.layers = [layer for layer in self.state.layers if layer.name in layers]
         self._save_state()
 
     def discard(self) -> None:

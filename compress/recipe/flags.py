@@ -13,7 +13,7 @@ from compress.recipe import prune as pruning
 from compress.recipe.decompose import Decompose
 from compress.recipe.prune import Prune
 from compress.recipe.quantize import Quantize
-from compress.recipe.recipe import Recipe, Step
+from compress.recipe.recipe import GGUF, Recipe, Step, engine_name
 from compress.recipe.recover import Recover
 from compress.recipe.section import plain_key
 from compress.recipe.target import Target
@@ -35,6 +35,7 @@ def make_recipe(
     decompose: str | None = None,
     entropy: bool = False,
     kv: str | None = None,
+    export_to: str | None = None,
     target: Mapping[str, Any] | None = None,
     effort: str | None = None,
     minutes: float | None = None,
@@ -49,6 +50,7 @@ def make_recipe(
     goal = _given(**target or {})
     step = _given(scheme=scheme, method=method, group_size=group_size, rotate=rotate or None)
     others = _given(embedding_bits=embedding_bits, entropy=entropy or None, kv=kv, seed=seed)
+    others |= _given(export_to=export_to)
     if minutes is not None and effort != "best":
         raise CompressError("--minutes is the time for distillation: add --effort best")
     if recipe is None:
@@ -61,7 +63,8 @@ def make_recipe(
         if decompose is not None:
             steps.append(_validated(Decompose, {"spec": decompose, "calibrated": not is_fast}, BAD))
         if step or not (steps or goal or entropy or kv is not None):
-            steps.append(_quantize(step, effort))
+            usual = {"scheme": "Q4_K_M"} if engine_name(export_to) == GGUF else {}
+            steps.append(_quantize(step if group_size else usual | step, effort))
         if effort == "best":
             steps.append(_validated(Recover, _given(minutes=minutes), BAD))
         aim = _validated(Target, goal | {"calibrated": not is_fast}, BAD) if goal else None

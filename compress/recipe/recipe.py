@@ -12,10 +12,13 @@ from compress.recipe.decompose import Decompose
 from compress.recipe.prune import Prune
 from compress.recipe.quantize import TYPICAL_SHAPE, Quantize
 from compress.recipe.recover import Recover
+from compress.recipe.schemes import SCHEMES, find_scheme
 from compress.recipe.section import Patterns, Section, plain_key
 from compress.recipe.target import Target
 
 VERSION = 1
+COMPRESSED_TENSORS, GGUF = "compressed-tensors", "gguf"
+EXPORTS = ("dense", COMPRESSED_TENSORS, GGUF)
 HELD_OUT_SHARE = 8  # One window in this many more.
 
 Step = Quantize | Prune | Decompose | Recover
@@ -34,6 +37,16 @@ def _kind_of(given: object) -> str:
     fields = {plain_key(key): value for key, value in given.items()}
     named = next((kind for kind in ("prune", "decompose") if kind in fields), "quantize")
     return plain_key(fields.get("kind") or named)
+
+
+def _scheme_of(given: object) -> str:
+    fields = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
+    named = next((value for key, value in fields.items() if plain_key(key) == "scheme"), "")
+    return plain_key(named).upper()
+
+
+def engine_name(typed: object) -> str:
+    return plain_key(typed).replace("_", "-")
 
 
 def _step(given: object) -> Step:
@@ -65,16 +78,30 @@ class Recipe(Section):
     head: Quantize | None = None
     entropy: bool = False
     kv: str | None = None
+    export_to: str | None = None  # The engine that must be able to hold the result.
     calibration: Calibration = Calibration()
     seed: int = Field(default=0, ge=0, lt=1 << 63)
 
     @classmethod
     def _defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if engine_name(given.get("export_to")) == COMPRESSED_TENSORS:
+            return {"embedding_bits": 16}
         if "target" in given:
             return {"embedding_bits": Target.model_validate(given["target"]).bits and 8}
         steps = given.get("steps")
-        kinds = map(_kind_of, steps) if isinstance(steps, list | tuple) else ()
-        return {"embedding_bits": 8 if "quantize" in kinds else 16}
+        schemes = [
+            SCHEMES.get(_scheme_of(step), SCHEMES["W4A16"])
+            for step in (steps if isinstance(steps, list | tuple) else ())
+            if _kind_of(step) == "quantize"
+        ]
+        return {"embedding_bits": max((scheme.embedding_bits for scheme in schemes), default=16)}
+
+    @field_validator("export_to")
+    @classmethod
+    def _known_engine(cls, name: str) -> str | None:
+        if engine_name(name) not in EXPORTS:
+            raise unknown("format", name, EXPORTS)
+        return None if engine_name(name) == "dense" else engine_name(name)
 
     @field_validator("version")
     @classmethod
@@ -119,6 +146,10 @@ class Recipe(Section):
     @property
     def quantizers(self) -> list[Quantize]:
         return self.of(Quantize) + [step for step in (self.embedding, self.head) if step]
+
+    @property
+    def uses_gguf_types(self) -> bool:
+        return self.export_to == GGUF or any(find_scheme(s.scheme).is_gguf for s in self.quantizers)
 
     @property
     def trims(self) -> list[Prune]:

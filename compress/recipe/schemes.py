@@ -1,4 +1,4 @@
-"""Scheme names, which mean what they mean in compressed-tensors."""
+"""Scheme names, which mean what they mean in compressed-tensors and in llama.cpp."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from functools import partial
 from compress.errors import CompressError, unknown
 from compress.formats import (
     FORMATS,
+    Q4K,
+    Q6K,
     Activations,
     Codebook,
     Float8,
@@ -14,10 +16,12 @@ from compress.formats import (
     Grid,
     Integer,
     Mxfp4,
+    NonLinear,
     NormalFloat,
     Nvfp4,
     Ternary,
 )
+from compress.formats.k_quants import BLOCK, KQuant
 from compress.solve import Layout
 
 BY_ROW = -1  # As a group size: one group for each row.
@@ -35,6 +39,9 @@ class Scheme:
     inputs_in_groups: bool = False  # The same ones as the weights.
     # The default strength, for methods that have data. Rounded inputs gain from a higher one.
     channel_scaling: float = 0.25
+    is_gguf: bool = False  # So the embedding and the head take GGUF's types too.
+    embedding_bits: int = 8
+    wider: str | None = None  # The scheme that a mix gives its most sensitive matrices.
 
     @property
     def needs_data(self) -> bool:
@@ -129,7 +136,31 @@ def _table_schemes() -> Iterator[Scheme]:
     yield Scheme("TERNARY", Ternary, "−1, 0 or 1 in groups, five to a byte")
 
 
-SCHEMES = {s.name: s for s in (*_integer_schemes(), *_float_schemes(), *_table_schemes())}
+def _gguf_schemes() -> Iterator[Scheme]:
+    gguf = partial(Scheme, grouped=False, is_gguf=True)
+    for bits in (4, 5, 8):
+        build = partial(Integer, bits=bits, group_size=32)
+        yield gguf(f"Q{bits}_0", build, f"GGUF: INT{bits} in groups of 32", group_size=32)
+    yield gguf("IQ4_NL", NonLinear, "GGUF: 16 uneven levels, in groups of 32", group_size=32)
+    q4_k = partial(gguf, build=partial(_k_quant, Q4K, 5), group_size=32, embedding_bits=6)
+    yield q4_k("Q4_K", summary="GGUF: INT4 with 6-bit scales and offsets")
+    yield q4_k("Q4_K_M", summary="GGUF: Q4_K, with some matrices in Q6_K", wider="Q6_K")
+    build, summary = partial(_k_quant, Q6K, 8), "GGUF: INT6 with 8-bit scales"
+    yield gguf("Q6_K", build, summary, group_size=16, embedding_bits=6)
+
+
+def _k_quant(kind: Callable[..., KQuant], other_bits: int, rows: int, columns: int) -> Format:
+    """As in llama.cpp, a width that is no whole blocks takes a plain type of more bits."""
+    if columns % BLOCK:
+        return Integer(rows=rows, columns=columns, bits=other_bits, group_size=32)
+    return kind(rows=rows, columns=columns)
+
+
+SCHEMES = {
+    scheme.name: scheme
+    for family in (_integer_schemes, _float_schemes, _table_schemes, _gguf_schemes)
+    for scheme in family()
+}
 
 
 def all_schemes() -> list[Scheme]:

@@ -12,14 +12,16 @@ from transformers import PreTrainedModel
 from transformers.generation import GenerationMode
 
 from compress.errors import CompressError
+from compress.kernels.cpu.extension import HUGE_PAGE, on_huge_pages
 from compress.kv import PackedCache
+from compress.models.kinds import continues_text
 from compress.models.packed import PackedModule
 from compress.models.replay import CACHE
 from compress.models.source import longest_prompt
 from compress.runtime.confirm import confirm
 from compress.runtime.describe import disturbance
 from compress.runtime.engine import Engine
-from compress.runtime.families import NotCovered
+from compress.runtime.families import FAMILIES, NotCovered
 from compress.runtime.forward import native_forward
 from compress.runtime.loop import LeanLoop
 
@@ -32,7 +34,11 @@ NewCache = Callable[[PreTrainedModel], PackedCache]
 
 def accelerate_generate(model: PreTrainedModel, new_cache: NewCache | None = None) -> None:
     gains = model.device.type == "cpu" or new_cache is not None
-    if model.can_generate() and gains and "generate" not in vars(model):
+    if continues_text(model) and gains and "generate" not in vars(model):
+        if model.config.model_type in FAMILIES:
+            for matrix in model.parameters():
+                if matrix.is_cpu and matrix.ndim == 2 and matrix.nbytes >= HUGE_PAGE // 8:
+                    matrix.data = on_huge_pages(matrix.data)
         model.generate = Generate(model, new_cache)
         model.generate.engine()
 

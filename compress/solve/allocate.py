@@ -20,7 +20,9 @@ def allocate(options: Mapping[Key, Sequence[Option]], budget: float) -> dict[Key
     useful = [_frontier(options[key]) for key in keys]
     owners = np.repeat(np.arange(len(keys)), [len(own) for own in useful])
     indices = np.concatenate(useful)
-    costs, losses = np.array([options[keys[o]][i] for o, i in zip(owners, indices, strict=True)], float).T
+    costs, losses = np.array(
+        [options[keys[o]][i] for o, i in zip(owners, indices, strict=True)], float
+    ).T
     chosen = _by_price(costs, losses, owners, budget)
     for _ in range(REFILLS):
         # One large step that doesn't fit would keep the price too high for all the small ones.

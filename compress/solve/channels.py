@@ -28,22 +28,25 @@ class Profile:
     """Gathers the sizes of one input's channels."""
 
     def __init__(self, columns: int, device: torch.device) -> None:
-        self._tokens = 0
-        self._squares, self._peaks = torch.zeros(2, columns, device=device)
+        self.tokens = 0
+        self._squares, self.peaks = torch.zeros(2, columns, device=device)
 
     def add(self, x: torch.Tensor) -> None:
         x = x.reshape(-1, x.shape[-1])
-        self._tokens += len(x)
+        self.tokens += len(x)
         self._squares += x.square().sum(0)
-        self._peaks = self._peaks.maximum(x.abs().amax(0))
+        self.peaks = self.peaks.maximum(x.abs().amax(0))
+
+    def sums(self) -> list[torch.Tensor]:
+        return [self._squares]
 
     def channels(self, weight: torch.Tensor) -> Channels:
         """An input that no token reached is taken to be flat."""
         if not self._squares.isfinite().all():
             raise FloatingPointError("its inputs are not finite")
         if not self._squares.any():
-            return Channels(weight, torch.ones_like(self._peaks), torch.ones_like(self._peaks))
-        return Channels(weight, self._squares / self._tokens, self._peaks)
+            return Channels(weight, torch.ones_like(self.peaks), torch.ones_like(self.peaks))
+        return Channels(weight, self._squares / self.tokens, self.peaks)
 
 
 def balancing_scales(channels: Channels, strength: float) -> torch.Tensor:

@@ -43,6 +43,10 @@ class Statistics:
         if drift is not None:
             self._drift = _add_cross(self._drift, x, drift)
 
+    def sums(self) -> list[torch.Tensor]:
+        """Before it is finished."""
+        return [sums for sums in (self._moment, self._input_error, self._drift) if sums is not None]
+
     def median(self) -> float:
         """Of H's diagonal, before it is finished."""
         return max(1e-20, float(self._moment.diagonal().median()) / max(self.tokens, 1))

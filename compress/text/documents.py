@@ -30,19 +30,25 @@ def documents(
 ) -> Iterator[Document]:
     """The rows that hold anything. `split` is the one preferred of a Hub dataset."""
     found = False
-    for number, row in enumerate(_rows(source, split), 1):
-        try:
-            document = _document(row, tokenizer)
-        except ValueError as error:
-            raise CompressError(f"row {number} of {describe(source)}: {error}") from error
-        if document and not (isinstance(document, str) and document.isspace()):
+    for number, row in enumerate(rows_of(source, split), 1):
+        if document := document_of(row, number, source, tokenizer):
             found = True
             yield document
     if not found:
         raise CompressError(f"there is no text in {describe(source)}: give a source that has some")
 
 
-def _rows(source: Any, split: str) -> Iterable[Any]:
+def document_of(
+    row: Any, number: int, source: TextSource, tokenizer: PreTrainedTokenizerBase
+) -> Document | None:
+    try:
+        document = _document(row, tokenizer)
+    except ValueError as error:
+        raise CompressError(f"row {number} of {describe(source)}: {error}") from error
+    return None if isinstance(document, str) and not document.strip() else document
+
+
+def rows_of(source: Any, split: str) -> Iterable[Any]:
     if isinstance(source, Mapping):
         if split in source:  # A DatasetDict.
             return source[split]

@@ -86,7 +86,7 @@ struct Integers : IntegerLinear {
     Memory codes = draws.bytes(rows * row_bytes());
     Memory zeros = draws.bytes(count, {uint8_t((1 << bits) - 1)});
     Memory scales =
-        type == ScaleType::float16 ? draws.halves(count) : draws.bytes(count, {7}, {0x70});
+        type < ScaleType::uint8 ? draws.halves(count) : draws.bytes(count, {7}, {0x70});
     const StoredIntegers stored{codes.data(), scales.data(), symmetric ? nullptr : zeros.data()};
     pack(stored, memory.data(), kThreads);
     unpack(stored, kThreads);
@@ -100,7 +100,7 @@ void report_integers(int64_t rows, int64_t columns) {
       report_products(
           "int" + to_string(bits) + (symmetric ? "" : "z"),
           Integers(rows, columns, bits, symmetric, ScaleType::float16, bits % 2 ? 48 : 128));
-  for (ScaleType type : {ScaleType::uint8, ScaleType::e4m3, ScaleType::e8m0})
+  for (ScaleType type : {ScaleType::non_linear, ScaleType::uint8, ScaleType::e4m3, ScaleType::e8m0})
     report_products("scales" + to_string(int(type)), Integers(rows, columns, 4, true, type, 16));
 }
 
@@ -130,6 +130,9 @@ void report_tiles(int64_t rows, int64_t columns) {
   Memory exponents(16 * rows);
   for (size_t at = 0; at < exponents.size(); ++at) exponents[at] = at % 16 ? 112 + at % 16 : 0;
   coded(Leaf::windowed, columns, divide_up(columns, 16) * 24, exponents);
+  if (columns % 256) return;
+  coded(Leaf::q4_k, 32, columns / 2, draws.halves(8 * size / 256));
+  coded(Leaf::q6_k, 256, columns / 4 * 3, draws.halves(9 * size / 256));
 }
 
 // Two of each four columns, or every third, with FP16 values.
@@ -254,7 +257,7 @@ void report_decoder(int head_width, CacheType cache_type) {
 }  // namespace
 
 int main() {
-  for (auto [rows, columns] : {std::pair{3, 17}, {70, 172}, {64, 576}}) {
+  for (auto [rows, columns] : {std::pair{3, 17}, {70, 172}, {64, 576}, {5, 512}}) {
     report_integers(rows, columns);
     report_tiles(rows, columns);
     report_nodes(rows, columns);

@@ -108,3 +108,29 @@ def test_a_live_model_is_compressed_as_it_stands_and_left_alone(change, out):
     torch.testing.assert_close(live.state_dict(), before, atol=0, rtol=0)
     with pytest.raises(compress.CompressError, match="baseline"):
         compress.evaluate(out, text=tiny.texts())
+
+
+def test_an_adapter_is_merged_with_its_base(source, tmp_path, out):
+    live = with_adapter(type(tiny.model()).from_pretrained(source))
+    live.save_pretrained(adapter := tmp_path / "adapter")
+    compress.run(adapter, out, scheme="W8A16", effort="fast")
+
+    assert tiny.relative_error(tiny.logits(compress.load(out)), tiny.logits(live)) < 0.03
+    assert not [name for name, content in tiny.contents(out).items() if bytes(source) in content]
+    (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
+    with pytest.raises(compress.CompressError, match="pickles are never read"):
+        compress.run(adapter, tmp_path / "other")
+
+
+def test_an_fp8_source_is_decoded_by_its_blocks(folder, out):
+    def to_fp8(tensors):
+        scales = torch.tensor([[1.0, 2.0], [4.0, 8.0], [16.0, 0.5]]) / 256
+        spread = scales.repeat_interleave(48, 0).repeat_interleave(48, 1)[:128, :64]
+        tensors[UP] = (tensors[UP] / spread).to(torch.float8_e4m3fn)
+        tensors[f"{UP}_scale_inv"], expected[UP] = scales, tensors[UP].float() * spread
+
+    expected = {}
+    edit_tensors(folder, to_fp8)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [48, 48]})
+    compress.run(folder, out, ignore="layers.1", effort="fast")
+    assert torch.equal(compress.load(out).get_parameter(UP), expected[UP])

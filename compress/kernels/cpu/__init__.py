@@ -22,7 +22,7 @@ def path_of(format: Format) -> str:
         return "reference"
     if isinstance(format, Node) and not isinstance(format, Masked):
         return path_of(next(iter(format.parts.values())))
-    return "integers" if isinstance(format, IntegerKernel.formats) else "floats"
+    return "integers" if type(format) in IntegerKernel.formats else "floats"
 
 
 def prepare(weight: Weight) -> Kernel | None:

@@ -63,6 +63,11 @@ class Arena:
 allocate = Arena(32 * HUGE_PAGE).allocate
 
 
+def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, for a matrix that kernels read where it lies."""
+    return allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
 class NativeKernel(Kernel):
     """A weight that the compiled module holds as `linear`."""
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from compress.formats import Grid, Integer, Mxfp4, NestedInteger, Nvfp4, Weight
+from compress.formats import Grid, Integer, Mxfp4, NestedInteger, NonLinear, Nvfp4, Weight
 from compress.formats.bits import pack_bits, unpack_bits
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
@@ -15,6 +15,7 @@ TOLERANCE = 12.0
 # The type of each format's scales, and the tensor that multiplies its rows.
 SCALES: dict[type[Grid], tuple[str, str | None]] = {
     Integer: ("float16", None),
+    NonLinear: ("non_linear", None),
     NestedInteger: ("uint8", "row_scales"),
     Nvfp4: ("e4m3", "global_scale"),
     Mxfp4: ("e8m0", None),

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 
 from compress.formats import (
+    Q4K,
+    Q6K,
     Codebook,
     Dense,
     Float8,
@@ -19,11 +21,14 @@ from compress.formats import (
     Windowed,
 )
 from compress.formats.bits import pack_bits
+from compress.formats.k_quants import BLOCK
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
 LEAVES: dict[type[Format], str] = {
     Float8: "float8",
     NormalFloat: "normal_float",
+    Q4K: "q4_k",
+    Q6K: "q6_k",
     Ternary: "ternary",
     Windowed: "windowed",
 }
@@ -50,7 +55,7 @@ class TileKernel(NativeKernel):
             native.Leaf[_leaf(format)],
             format.rows,
             format.columns,
-            min(getattr(format, "group_size", format.columns), format.columns),
+            min(_group(format), format.columns),
             _scale_rows(format),
         )
 
@@ -75,6 +80,10 @@ class IntegerTileKernel(TileKernel):
         if not self.format.symmetric:
             tensors["zeros"] = pack_bits(zeros.to(torch.uint8), self.format.bits)
         return Weight(self.format, tensors)
+
+
+def _group(format: Format) -> int:
+    return BLOCK if isinstance(format, Q6K) else getattr(format, "group_size", format.columns)
 
 
 def _scale_rows(format: Format) -> int:

@@ -5,6 +5,7 @@
 
 #include "arrays.h"
 #include "factored.h"
+#include "grouped.h"
 #include "nodes.h"
 #include "rebuilt.h"
 #include "scattered.h"
@@ -70,8 +71,21 @@ void init_stack(StackLinear* self, std::vector<Array<const uint8_t, 2>> signs, H
   new (self) StackLinear(rows, columns, levels);
 }
 
+void multiply_grouped(const GroupedLinear& weights, Array<const float, 2> x,
+                      Array<const int64_t, 1> chosen, Array<float, 2> y, int threads) {
+  const int64_t count = chosen.size();
+  require(has_shape(x, count, weights.columns) && has_shape(y, count, weights.rows) && threads > 0,
+          "the inputs or the outputs have the wrong shape");
+  nb::gil_scoped_release unlocked;
+  weights.multiply(x.data(), {chosen.data(), chosen.size()}, y.data(), threads);
+}
+
 void bind_structured(nb::module_& module) {
   using nb::arg, nb::keep_alive;
+  nb::class_<GroupedLinear>(module, "GroupedLinear")
+      .def(nb::init<std::vector<const Linear*>>(), keep_alive<1, 2>())
+      .def("multiply", multiply_grouped, arg().noconvert(), arg().noconvert(), arg().noconvert(),
+           arg());
   nb::class_<MaskedLinear, Linear>(module, "MaskedLinear")
       .def(
           "__init__",
@@ -116,6 +130,8 @@ void bind_formats(nb::module_& module) {
       .value("table3", Leaf::table3)
       .value("table4", Leaf::table4)
       .value("windowed", Leaf::windowed)
+      .value("q4_k", Leaf::q4_k)
+      .value("q6_k", Leaf::q6_k)
       .value("integer2", Leaf::integer2)
       .value("integer3", Leaf::integer3)
       .value("integer4", Leaf::integer4)

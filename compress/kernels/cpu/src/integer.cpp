@@ -9,7 +9,7 @@ namespace compress {
 namespace {
 
 float scale_at(ScaleType type, const uint8_t* header, int lane) {
-  if (type == ScaleType::float16) return from_half(load<uint16_t>(header + 2 * lane));
+  if (type < ScaleType::uint8) return from_half(load<uint16_t>(header + 2 * lane));
   if (type == ScaleType::uint8) return header[lane];
   const uint32_t power = header[lane] << 23;
   return (type == ScaleType::e4m3 ? from_float8(header[lane]) : load<float>(&power)) / 2;
@@ -80,7 +80,7 @@ IntegerLinear::IntegerLinear(int64_t rows, int64_t columns, int bits, int64_t gr
       tolerance(tolerance),
       factors_(std::move(factors)) {
   require(bits >= 2 && bits <= 8, "codes have 2 to 8 bits");
-  require(bits == 4 || scale_type == ScaleType::float16, "one-byte scales go with 4-bit codes");
+  require(bits == 4 || scale_type == ScaleType::float16, "such scales go with 4-bit codes");
   require(factors_.size() <= 1 || int64_t(factors_.size()) == rows, "bad number of row factors");
 }
 
@@ -153,7 +153,7 @@ void IntegerLinear::decode_row(int64_t row, float* values) const {
         const uint8_t* chunk = header + layout.header_bytes() + i / 16 * layout.chunk_bytes();
         const uint32_t quad = read_quad<bits.value, uint32_t>(chunk, i / 4 % 4, lane);
         const int code = quad >> i % 4 * 8 & 0xFF;
-        values[first + i] = scale * ((layout.is_fp4() ? kFp4Levels[code] : code) - zero);
+        values[first + i] = scale * (layout.level(code) - zero);
       }
     }
   });

@@ -10,7 +10,7 @@
 // byte are split into planes of 4, 2 and 1 bits, so that a quad is a shift and a mask per plane.
 //
 // FP4 is held the same way. Twice its values are integers, so a byte shuffle turns its codes into
-// levels, and the product stays exact.
+// levels, and the product stays exact. So is IQ4_NL, whose levels are bytes.
 #pragma once
 
 #include "scalar.h"
@@ -22,11 +22,14 @@ constexpr int kPanelRows = 64, kChunkColumns = 16, kMaxSegment = 128;
 // The sums of this many tokens stay in L1 beside one segment.
 constexpr int kBlockTokens = 96;
 
-// FP4 codes come with the last two.
-enum class ScaleType { float16, uint8, e4m3, e8m0 };
+// IQ4_NL's codes come with FP16 scales of their own name, and FP4's with the last two.
+enum class ScaleType { float16, non_linear, uint8, e4m3, e8m0 };
 
 constexpr int kFp4Zero = 12;
 constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+constexpr uint8_t kNonLinearLevels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                          129, 141, 153, 166, 181, 197, 217, 241};
 
 struct IntegerLayout {
   int64_t rows, columns;
@@ -35,8 +38,14 @@ struct IntegerLayout {
   ScaleType scale_type;
 
   ALWAYS_INLINE bool is_fp4() const { return scale_type >= ScaleType::e4m3; }
-  ALWAYS_INLINE int zero() const { return is_fp4() ? kFp4Zero : 1 << (bits - 1); }
-  ALWAYS_INLINE int scale_bytes() const { return scale_type == ScaleType::float16 ? 2 : 1; }
+  ALWAYS_INLINE bool is_non_linear() const { return scale_type == ScaleType::non_linear; }
+  ALWAYS_INLINE int zero() const {
+    return is_fp4() ? kFp4Zero : is_non_linear() ? 128 : 1 << (bits - 1);
+  }
+  ALWAYS_INLINE int level(int code) const {
+    return is_fp4() ? kFp4Levels[code] : is_non_linear() ? kNonLinearLevels[code] : code;
+  }
+  ALWAYS_INLINE int scale_bytes() const { return scale_type < ScaleType::uint8 ? 2 : 1; }
   ALWAYS_INLINE int zeros_offset() const { return kPanelRows * scale_bytes(); }
   ALWAYS_INLINE int64_t panels() const { return divide_up(rows, kPanelRows); }
   ALWAYS_INLINE int64_t segments() const { return divide_up(columns, segment); }

@@ -80,15 +80,17 @@ struct Segment {
   int zero, chunks, width;
 };
 
-// The loops are compiled for each type of code: its width, or this.
-constexpr int kFp4 = 9;
+// The loops are compiled for each type of code: its width, or one of these.
+constexpr int kFp4 = 9, kNonLinear = 10;
 template <int Code>
-constexpr int kWidth = Code == kFp4 ? 4 : Code;
+constexpr int kWidth = Code > 8 ? 4 : Code;
+template <int Code>
+constexpr bool kFillsBytes = Code == 8 || Code == kNonLinear;
 
 template <int Code>
 ALWAYS_INLINE Words read_levels(const uint8_t* chunk, int quad, int row) {
   const Words codes = read_quad<kWidth<Code>, Words>(chunk, quad, row);
-  return Code == kFp4 ? look_up_bytes(kFp4Levels, codes) : codes;
+  return Code > 8 ? look_up_bytes(Code == kFp4 ? kFp4Levels : kNonLinearLevels, codes) : codes;
 }
 
 // sums[token, row] += one segment's share. Stored is the type of the codes at segment.codes.
@@ -174,11 +176,11 @@ void panel_times_token(const IntegerLayout layout, const uint8_t* panel, const R
     for (int line = 0; line < layout.header_bytes(); line += 64)
       __builtin_prefetch(header + kPrefetchBytes + line, 0, 2);
     const int64_t at = index * x.tokens + token;
-    add_segment<Code, Code == 8, 1, true>(segment, x.bytes[0] + at * segment.width,
-                                          x.segments[0] + at, sums);
+    add_segment<Code, kFillsBytes<Code>, 1, true>(segment, x.bytes[0] + at * segment.width,
+                                                  x.segments[0] + at, sums);
     if (x.segments[1][at].step != 0)
-      add_segment<Code, Code == 8, 1>(segment, x.bytes[1] + at * segment.width, x.segments[1] + at,
-                                      sums);
+      add_segment<Code, kFillsBytes<Code>, 1>(segment, x.bytes[1] + at * segment.width,
+                                              x.segments[1] + at, sums);
   }
 }
 
@@ -224,13 +226,14 @@ void panel_times_tokens(const IntegerLayout layout, const uint8_t* panel, const 
         }
       segment.codes = widened;
     }
-    segment_times_tokens<Code == 8>(segment, x, index * x.tokens + first, tokens, sums);
+    segment_times_tokens<kFillsBytes<Code>>(segment, x, index * x.tokens + first, tokens, sums);
   }
 }
 
 void multiply_panel(const IntegerLayout& layout, const uint8_t* panel, const RoundedInputs& x,
                     int64_t first, int tokens, float* sums) {
-  with_constant<2, kFp4>(layout.is_fp4() ? kFp4 : layout.bits, [&](auto code) {
+  const int type = layout.is_fp4() ? kFp4 : layout.is_non_linear() ? kNonLinear : layout.bits;
+  with_constant<2, kNonLinear>(type, [&](auto code) {
     if (tokens == 1)
       panel_times_token<code.value>(layout, panel, x, first, sums);
     else

@@ -132,6 +132,7 @@ NB_MODULE(_native, module) {
            arg().noconvert().none(), arg());
   nb::enum_<ScaleType>(module, "ScaleType")
       .value("float16", ScaleType::float16)
+      .value("non_linear", ScaleType::non_linear)
       .value("uint8", ScaleType::uint8)
       .value("e4m3", ScaleType::e4m3)
       .value("e8m0", ScaleType::e8m0);

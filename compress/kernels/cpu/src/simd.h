@@ -217,14 +217,17 @@ ALWAYS_INLINE Floats pick_of_four(const float* from, Words place) {
 
 // By kLanes indices in memory.
 ALWAYS_INLINE Words gather(const uint32_t* table, const uint32_t* index) {
-#if defined(__AVX512F__)
-  return (Words)_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, load<__m512i>(index), table, 4);
-#elif defined(__AVX2__)
+#if defined(__AVX2__)
   // Broadcasts and blends are quicker than the gathering instruction on AMD's CPUs.
   const auto one = [&](int lane) { return _mm256_set1_epi32(table[index[lane]]); };
   const auto two = [&](int lane) { return _mm256_blend_epi32(one(lane), one(lane + 1), 0xAA); };
   const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xCC); };
-  return (Words)_mm256_blend_epi32(four(0), four(4), 0xF0);
+  const auto eight = [&](int lane) { return _mm256_blend_epi32(four(lane), four(lane + 4), 0xF0); };
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_inserti64x4(0xFF, _mm512_castsi256_si512(eight(0)), eight(8), 1);
+#else
+  return (Words)eight(0);
+#endif
 #else
   Words result;
   UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = table[index[lane]];

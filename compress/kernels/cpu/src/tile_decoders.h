@@ -107,8 +107,34 @@ struct IntegerDecoder {
   }
   ALWAYS_INLINE Floats operator()(const uint8_t* row, uint64_t column) const {
     const Words bit = (lane_numbers() + uint32_t(kLanes < 16 ? column % 16 : 0)) * Bits;
-    const Words pairs = look_up_bytes(row + column / 16 * 2 * Bits, bit / 8 | (bit / 8 + 1) % 16 << 8);
+    const Words places = bit / 8 | (bit / 8 + 1) % 16 << 8;
+    const Words pairs = look_up_bytes(row + column / 16 * 2 * Bits, places);
     return (to_floats((Ints)(pairs >> bit % 8 & ((1 << Bits) - 1))) - zero) * scale;
+  }
+};
+
+// Eight groups share a header: the FP16 units of their scales and offsets, then those in 6 bits.
+struct Q4KDecoder : LookupDecoder<4> {
+  ALWAYS_INLINE void open(const uint8_t* headers, uint64_t group) {
+    const uint8_t* header = headers + group / 8 * 16;
+    const int shift = group % 8 * 6;
+    const Floats step = splat_half(header) * float(int(load<uint64_t>(header + 4) >> shift & 63));
+    const int offset = load<uint64_t>(header + 8) >> 16 >> shift & 63;
+    const Floats low = splat_half(header + 2) * float(offset);
+    UNROLL for (int i = 0; i < 16; i += kLanes)
+      table.parts[i / kLanes] = to_floats((Ints)lane_numbers() + i) * step - low;
+  }
+};
+
+// Its group is a block of 256 columns, whose header has an INT8 scale for each 16, then their unit.
+struct Q6KDecoder : IntegerDecoder<6> {
+  const int8_t* scales;
+  ALWAYS_INLINE void open(const uint8_t* headers, int64_t block) {
+    scales = reinterpret_cast<const int8_t*>(headers + 18 * block);
+    scale = splat_half(scales + 16), zero = splat<Floats>(32.0f);
+  }
+  ALWAYS_INLINE Floats operator()(const uint8_t* row, uint64_t column) const {
+    return IntegerDecoder::operator()(row, column) * float(scales[column / 16 % 16]);
   }
 };
 
@@ -125,6 +151,8 @@ ALWAYS_INLINE void with_decoder(Leaf leaf, Body body) {
     case Leaf::table3: return body(TableDecoder<3>{});
     case Leaf::table4: return body(TableDecoder<4>{});
     case Leaf::windowed: return body(WindowedDecoder{});
+    case Leaf::q4_k: return body(Q4KDecoder{});
+    case Leaf::q6_k: return body(Q6KDecoder{});
     default:
       with_constant<2, 8>(int(leaf) - int(Leaf::integer2) + 2,
                           [&](auto bits) { body(IntegerDecoder<bits.value>{}); });

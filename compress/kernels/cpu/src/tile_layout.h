@@ -18,6 +18,8 @@ enum class Leaf {
   table3,
   table4,
   windowed,
+  q4_k,
+  q6_k,
   integer2,
   integer3,
   integer4,

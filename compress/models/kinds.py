@@ -1,0 +1,84 @@
+"""Which class a model is, and what it takes as input."""
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+from compress.errors import CompressError
+from compress.formats import Tensors
+
+# None stands for the class that AutoModelForCausalLM chooses, which may be the model's own code.
+ModelClass = type[PreTrainedModel] | None
+
+TEXT, IMAGES, AUDIO = "text", "images", "audio"
+INPUTS = {"input_ids": TEXT, "pixel_values": IMAGES, "input_features": AUDIO, "input_values": AUDIO}
+PROBE_TOKENS = 4
+
+
+def class_of(config: PreTrainedConfig) -> ModelClass:
+    """The one that the config names, so that no head or tower is left out."""
+    family, name = config.model_type, next(iter(config.architectures or ()), "")
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
+    is_decoder = not (
+        family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        or family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        or getattr(config, "is_encoder_decoder", False)
+    )
+    # A decoder that was saved without its head usually has it tied.
+    if causal and (name == causal or name.endswith(("ForCausalLM", *["Model"] * is_decoder))):
+        return None
+    if not (name or causal):
+        name = str(modeling_auto.MODEL_MAPPING_NAMES.get(family))
+    return _known(name) if not hasattr(config, "auto_map") or causal else None
+
+
+def class_named(name: str | None) -> ModelClass:
+    if name is not None and _known(name) is None:
+        raise CompressError(f"transformers has no model class {name[:80]}: upgrade it")
+    return None if name is None else _known(name)
+
+
+def _known(name: str) -> ModelClass:
+    found = getattr(transformers, name, None)
+    return found if isinstance(found, type) and issubclass(found, PreTrainedModel) else None
+
+
+def input_kind(model: PreTrainedModel) -> str:
+    name = model.main_input_name
+    if not isinstance(name, str) or name not in INPUTS:
+        raise CompressError(
+            f"{type(model).__name__} takes {name}: give a model of text, images or audio"
+        )
+    return INPUTS[name]
+
+
+def continues_text(model: PreTrainedModel) -> bool:
+    """Whether it is a causal language model, perhaps with towers for other inputs."""
+    return (
+        model.can_generate() and model.main_input_name == "input_ids" and not has_two_stacks(model)
+    )
+
+
+def has_two_stacks(model: PreTrainedModel) -> bool:
+    is_decoder_alone = type(model).__name__.endswith("ForCausalLM")
+    return bool(getattr(model.config, "is_encoder_decoder", False)) and not is_decoder_alone
+
+
+def probe_inputs(model: PreTrainedModel) -> Tensors:
+    """A small input that reaches every block."""
+    config, name, kind = model.config, model.main_input_name, input_kind(model)
+    ids = torch.zeros(1, PROBE_TOKENS, dtype=torch.long)
+    if kind == IMAGES:
+        config = getattr(config, "encoder", config)
+        side = getattr(config, "image_size", 224)
+        shape = [getattr(config, "num_channels", 3), *([side] * 2 if type(side) is int else side)]
+    elif name == "input_features":
+        shape = [
+            getattr(config, "num_mel_bins", 80),
+            2 * getattr(config, "max_source_positions", 8),
+        ]
+    else:
+        shape = [4000]
+    main = ids if kind == TEXT else torch.zeros(1, *shape)
+    return {name: main} | ({"decoder_input_ids": ids} if has_two_stacks(model) else {})

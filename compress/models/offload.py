@@ -1,0 +1,71 @@
+"""Fetching offloaded weights while the layer before them runs."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import nn
+
+AHEAD = 12  # Tensors, which is a few projections.
+
+
+def read_ahead(model: nn.Module) -> None:
+    """Stands between accelerate's hooks and the weights that they fetch."""
+    hooks: dict[str, Any] = {
+        name: hook
+        for name, module in model.named_modules()
+        if getattr(hook := getattr(module, "_hf_hook", None), "offload", False)
+        and hasattr(hook.weights_map, "dataset")
+    }
+    if not hooks:
+        return
+    weights = next(iter(hooks.values())).weights_map.dataset
+    known = set(weights)
+    order = [
+        key
+        for name in hooks
+        for held in (model.get_submodule(name)._parameters, model.get_submodule(name)._buffers)
+        for leaf in held
+        if (key := f"{name}.{leaf}") in known
+    ]
+    ahead = ReadAhead(weights, order)
+    for hook in hooks.values():
+        hook.weights_map.dataset = ahead
+
+
+class ReadAhead(Mapping[str, torch.Tensor]):
+    """Asking for a tensor starts a thread on those that follow it, round and round."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor], order: list[str]) -> None:
+        self._weights, self._order = weights, order
+        self._places = {key: place for place, key in enumerate(order)}
+        self._thread = ThreadPoolExecutor(1, "compress-read-ahead")
+        self._coming: dict[str, Future[torch.Tensor]] = {}
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        if key not in self._places:
+            return self._weights[key]
+        coming, first, count = self._coming, self._places[key], len(self._order)
+        wanted = dict.fromkeys(self._order[(first + step) % count] for step in range(AHEAD + 1))
+        started = {n: coming.pop(n, None) or self._thread.submit(self._read, n) for n in wanted}
+        for passed in list(coming.values()):  # Such as experts that no token chose.
+            passed.cancel()
+        own, self._coming = started.pop(key), started
+        return own.result()
+
+    def _read(self, key: str) -> torch.Tensor:
+        """A copy, as a mapped file is read only where it is touched."""
+        tensor = self._weights[key]
+        return (
+            tensor.pin_memory() if torch.cuda.is_initialized() and tensor.is_cpu else tensor.clone()
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return ReadAhead, (self._weights, self._order)
