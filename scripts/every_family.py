@@ -46,9 +46,11 @@ SIZES = {
 }
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 SPECIAL = {
+    "bamba": {"attn_layer_indices": [1]},
+    "cpmant": {"dim_ff": 128, "dim_head": 16},
     "mamba2": {"num_heads": 8},
     "falcon_h1": {"mamba_d_ssm": 128},
-    "gpt_neo": {"attention_types": [[["global", "local"], 3]]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 32]},
     "xmod": {"default_language": "en_XX"},
 }
@@ -79,10 +81,13 @@ def shrunk(config, depth):
 
 
 def tiny_model(family):
-    """The shallowest that stock transformers runs."""
-    for depth in (6, None):
+    """The shallowest that has every kind of layer, and that stock transformers runs."""
+    for depth in (2, 6, None):
         try:
-            settings = shrunk(transformers.AutoConfig.for_model(family), depth)
+            usual = transformers.AutoConfig.for_model(family)
+            if depth == 2 and _layers_differ(usual.get_text_config()):
+                continue
+            settings = shrunk(usual, depth)
             config = transformers.AutoConfig.for_model(family, **settings | SPECIAL.get(family, {}))
             with torch.device("meta"):
                 count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
@@ -99,8 +104,15 @@ def tiny_model(family):
     return None
 
 
+def _layers_differ(config):
+    lists = [
+        value for key, value in config.to_dict().items() if "type" in key and type(value) is list
+    ]
+    is_late = getattr(config, "first_k_dense_replace", 0) or getattr(config, "attn_layer_offset", 0)
+    return is_late or any(set(map(str, kinds)) != set(map(str, kinds[:2])) for kinds in lists)
+
+
 def outcome(family):
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
     torch.manual_seed(0)
     if (original := tiny_model(family)) is None:
         return NOT_TINY
@@ -129,7 +141,9 @@ def main():
     transformers.logging.set_verbosity(50)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
     families = defaultdict(list)
+    outcome("llama")  # So that all the lazy imports are done once.
     for family in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         with multiprocessing.get_context("fork").Pool(1) as pool:
             try:

@@ -56,6 +56,8 @@ class CompressQuantizer(HfQuantizer):
         self._shards, self._stored_name = Shards.open(paths), Naming(model, manifest)
         resize_projections(model)
         self._packed = place_packed_modules(model, manifest)
+        if manifest.tied:
+            model._adjust_bias = _keep_bias
         self._check_tensors(model)
         check_hashes(paths, manifest)
         self._new_cache = stored_default(model, manifest, paths[0].parent)
@@ -135,6 +137,10 @@ class CompressQuantizer(HfQuantizer):
         self.quantization_config.shards, self.quantization_config.files = {}, []
         self.quantization_config.kv_calibration = None
         accelerate_generate(model, self._new_cache)
+
+
+def _keep_bias(*tied: object) -> None:
+    """In tying, transformers would cut a head's bias to the size of its placeholder."""
 
 
 def _untie_placeholders_for_offloading(model: PreTrainedModel) -> None:

@@ -12,6 +12,7 @@ import typer
 from compress.cli import bench, catalog, evaluate, export, generate, inspect, run, serve
 from compress.display import log
 from compress.errors import CompressError
+from compress.models.device import naming_lack_of_memory
 from compress.pipeline.assemble import VERSION
 
 MISTAKE = 2
@@ -48,7 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if sys.stderr.isatty():  # For downloads, which transformers' switch also silences.
         huggingface_hub.utils.enable_progress_bars()
     try:
-        return int(app(arguments, prog_name="compress", standalone_mode=False) or 0)
+        with naming_lack_of_memory("take a smaller model, batch or context, or --device cpu"):
+            return int(app(arguments, prog_name="compress", standalone_mode=False) or 0)
     except CompressError as error:
         return _fail(str(error))
     except Exception as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compress.formats import Weight
+from compress.formats import Grid, Weight
 from compress.formats.cache import Store
 from compress.kernels import cpu
 from compress.kernels.attention import Attention
@@ -14,7 +14,14 @@ from compress.kernels.cpu.attention import NativeAttention, is_served
 from compress.kernels.cpu.extension import NativeKernel
 from compress.kernels.cpu.grouped import NativeGrouped
 
-__all__ = ["Grouped", "Kernel", "prepare", "prepare_attention", "prepare_grouped"]
+__all__ = [
+    "Grouped",
+    "Kernel",
+    "prepare",
+    "prepare_attention",
+    "prepare_grouped",
+    "round_in_one_launch",
+]
 
 
 def prepare(weight: Weight, device: torch.device) -> Kernel:
@@ -38,6 +45,17 @@ def prepare_grouped(experts: list[Any]) -> Grouped:
 
         return triton.prepare_grouped(experts)
     return Grouped(experts)
+
+
+def round_in_one_launch(
+    grid: Grid, errors: torch.Tensor, feedback: torch.Tensor, params: torch.Tensor
+) -> bool:
+    """Does the sweep's inner loop, if there is a kernel for the grid and the device."""
+    if not (errors.is_cuda and find_spec("triton")):
+        return False
+    from compress.kernels.triton.sweep import round_in_turn
+
+    return round_in_turn(grid, errors, feedback, params)
 
 
 def prepare_attention(store: Store) -> Attention:

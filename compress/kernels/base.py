@@ -31,6 +31,10 @@ class Kernel:
         """The decoded rows with these indices, in FP32."""
         if len(rows) and not 0 <= rows.min() <= rows.max() < self.format.rows:
             raise IndexError("token id out of range")
+        return self.decoded_rows(rows)
+
+    def decoded_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """The same for indices that are known to be in range, which a GPU need not wait for."""
         return self.stored().take(rows).decode()
 
     def multiply_transposed(self, y: torch.Tensor) -> torch.Tensor:
@@ -91,6 +95,9 @@ class LosslessKernel(Kernel):
 
     def lookup(self, rows: torch.Tensor) -> torch.Tensor:
         return self.recoded.lookup(rows)
+
+    def decoded_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.recoded.decoded_rows(rows)
 
 
 def has_kernels(format: Format) -> bool:

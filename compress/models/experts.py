@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.functional import pad
 
 from compress.kernels import Grouped, prepare_grouped
+from compress.models import operators
 from compress.models.packed import PackedLinear
 
 GROUPED_TOKENS = 512  # In one product, which bounds the working memory.
@@ -42,6 +43,11 @@ class SplitExperts(nn.Module):
         shell._parameters = {}
         self._activate: Any = shell._apply_gate if fused.has_gate else shell.act_fn
         self._grouped: dict[str, Grouped] = {}
+        self._key = operators.register(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._key = operators.register(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_grouped": {}}
@@ -67,6 +73,13 @@ class SplitExperts(nn.Module):
         return stack.mT.contiguous() if self.transposed else stack
 
     def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        if torch.compiler.is_compiling() and not hidden_states.requires_grad:
+            return operators.experts(hidden_states, top_k_index, top_k_weights, self._key)
+        return self.mix(hidden_states, top_k_index, top_k_weights)
+
+    def mix(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         if not hidden_states.requires_grad and all(map(self._is_grouped, self.fused_names)):

@@ -8,6 +8,7 @@ from torch import nn
 
 from compress.formats import Format, Weight
 from compress.kernels import Kernel, prepare
+from compress.models import operators
 
 
 class PackedModule(nn.Module):
@@ -25,6 +26,7 @@ class PackedModule(nn.Module):
         self.weight = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
         self._tied_to = (tied_to,)  # In a tuple, so that it is not taken for a submodule.
         self._kernel: Kernel | None = None
+        self._key = operators.register(self)
         if tied_to is None:
             for name, spec in format.specs().items():
                 self.register_buffer(name, torch.empty(spec.shape, dtype=spec.dtype, device="meta"))
@@ -81,6 +83,7 @@ class PackedModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._key = operators.register(self)
         self._list_buffers()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -126,12 +129,15 @@ class PackedLinear(PackedModule, nn.Linear):
         self.out_features, self.in_features = format.rows, format.columns
         self.register_parameter("bias", bias)
 
-    @torch.compiler.disable
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input.reshape(-1, input.shape[-1])
         if x.shape[1] != self.in_features:
             raise ValueError(f"expected {self.in_features} input features, not {x.shape[1]}")
-        y = _Product.apply(x, self.kernel) if x.requires_grad else self.kernel.multiply(x)
+        if torch.compiler.is_compiling():  # Otherwise the dispatcher would cost more than a token.
+            dtype = x.dtype if self.bias is None else torch.float32
+            y = operators.multiply(x, self._key, self.out_features, dtype)
+        else:
+            y = _Product.apply(x, self.kernel) if x.requires_grad else self.kernel.multiply(x)
         if self.bias is not None:
             y = y + self.bias
         return y.to(input.dtype).view(*input.shape[:-1], self.out_features)
@@ -146,7 +152,18 @@ class PackedEmbedding(PackedModule, nn.Embedding):
         self.padding_idx = None
         self.gain = gain
 
-    @torch.compiler.disable
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        values = self.kernel.lookup(input.flatten()).mul_(self.gain)
-        return values.to(self.weight.dtype).view(*input.shape, self.embedding_dim)
+        if torch.compiler.is_compiling():
+            values = operators.lookup(
+                input.flatten(), self._key, self.embedding_dim, self.weight.dtype
+            )
+        else:
+            values = self.look_up(input.flatten()).to(self.weight.dtype)
+        return values.view(*input.shape, self.embedding_dim)
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        """While a CUDA graph is captured, nothing may wait for a check of the ids."""
+        is_captured = ids.is_cuda and torch.cuda.is_current_stream_capturing()
+        return (self.kernel.decoded_rows if is_captured else self.kernel.lookup)(ids).mul_(
+            self.gain
+        )

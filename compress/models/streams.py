@@ -1,7 +1,7 @@
 """The windows' hidden states, kept on disk so that memory doesn't follow their number."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,29 @@ class Tape:
 
     def _path(self, batch: int) -> Path:
         return self.folder / f"{batch}.npy"
+
+
+@dataclass(frozen=True)
+class ScratchTape(Tape):
+    """For what no resumed run needs. It stays on a GPU while half of the memory there is free."""
+
+    held: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def __setitem__(self, batch: int, tensor: torch.Tensor) -> None:
+        self.held.pop(batch, None)
+        if tensor.is_cuda and _is_half_free(tensor.device):
+            self.held[batch] = tensor.clone()
+        else:
+            super().__setitem__(batch, tensor)
+
+    def __getitem__(self, batch: int) -> torch.Tensor:
+        return self.held[batch].clone() if batch in self.held else super().__getitem__(batch)
+
+
+def _is_half_free(device: torch.device) -> bool:
+    free, total = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 2 * (free + cached) > total
 
 
 @dataclass(frozen=True)

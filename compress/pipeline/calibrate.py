@@ -1,7 +1,7 @@
 """Gathering each stage's statistics, from the original block and the one being compressed."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch import nn
 from compress.kernels.precision import quick_products
 from compress.models.replay import Call, StopForward, patched
 from compress.models.stages import Stage
-from compress.models.streams import Streams, Tape
+from compress.models.streams import ScratchTape, Streams, Tape
 from compress.pipeline.choices import Group
 from compress.pipeline.sharing import pool
 from compress.pipeline.team import ALONE, Team
@@ -39,6 +39,7 @@ class BlockCalibration:
         self._block, self._stages, self._calls, self._streams = block, stages, calls, streams
         self._scratch, self._device = scratch, streams.original.device
         self._corrected: list[Stage] = []
+        self._tapes: dict[str, Tape] = {}
         # Children whose projections are all compressed: what follows their first output, if known.
         self._finished: dict[str, tuple[None, ...] | None] = {}
 
@@ -145,7 +146,8 @@ class BlockCalibration:
                 for child in replayed
             }
             listening = self._listening(listeners(batch, hidden), savers)
-            with listening, patched(replays), suppress(StopForward):
+            quickly = quick_products() if hidden.is_cuda else nullcontext()
+            with listening, quickly, patched(replays), suppress(StopForward):
                 output = call(self._block, hidden)
                 if outputs is not None:
                     outputs[batch] = output
@@ -154,14 +156,11 @@ class BlockCalibration:
         """Attention need not run again for each later stage."""
         first, *rest = (output,) if isinstance(output, torch.Tensor) else output
         if all(item is None for item in rest):
-            Tape(self._scratch / f"child-{child}", self._device)[batch] = first
+            self._named_tape(f"child-{child}")[batch] = first
             self._finished[child] = None if first is output else tuple(rest)
 
     def _replay_child(self, child: str, batch: int, *args: Any, **kwargs: Any) -> Any:
-        first, rest = (
-            Tape(self._scratch / f"child-{child}", self._device)[batch],
-            self._finished[child],
-        )
+        first, rest = self._named_tape(f"child-{child}")[batch], self._finished[child]
         return first if rest is None else (first, *rest)
 
     def _writers(self) -> list[Stage]:
@@ -182,7 +181,10 @@ class BlockCalibration:
         return drift
 
     def _tape(self, kind: str, stage: Stage) -> Tape:
-        return Tape(self._scratch / f"{kind}-{self._stages.index(stage)}", self._device)
+        return self._named_tape(f"{kind}-{self._stages.index(stage)}")
+
+    def _named_tape(self, name: str) -> Tape:
+        return self._tapes.setdefault(name, ScratchTape(self._scratch / name, self._device))
 
     def _saver(self, kind: str, stage: Stage, batch: int) -> Listener:
         return partial(self._tape(kind, stage).__setitem__, batch)

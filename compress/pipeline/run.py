@@ -21,7 +21,7 @@ from compress.checkpoint.report import Report
 from compress.display import Table, Tabular, duration, log, size
 from compress.errors import CompressError
 from compress.eval.overlap import remember_calibration
-from compress.models.device import choose_device
+from compress.models.device import choose_device, naming_lack_of_memory
 from compress.models.kinds import continues_text, has_two_stacks
 from compress.models.source import open_source
 from compress.models.streaming import StreamedModel
@@ -37,6 +37,11 @@ from compress.recipe import make_recipe
 from compress.text.documents import TextSource, documents
 from compress.text.inputs import calibration_inputs, preprocessor, with_own_outputs
 from compress.text.windows import calibration_windows
+
+MORE_MEMORY = (
+    "finished blocks are kept, so free some and run the same command again; "
+    "or start afresh with a lower --seq-len, or --device cpu"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -160,7 +165,12 @@ def run(
         revision=revision,
         trust_remote_code=trust_remote_code,
     )
-    with joined() as team, torch.random.fork_rng(), torch.no_grad():
+    with (
+        joined() as team,
+        naming_lack_of_memory(MORE_MEMORY),
+        torch.random.fork_rng(),
+        torch.no_grad(),
+    ):
         torch.manual_seed(steps.seed)
         chosen_device, target = choose_device(device), Output(output, work_dir)
         if not team.leads:  # It writes no output, and needs only a working folder of its own.

@@ -137,7 +137,7 @@ def _table_schemes() -> Iterator[Scheme]:
 
 
 def _gguf_schemes() -> Iterator[Scheme]:
-    gguf = partial(Scheme, grouped=False, is_gguf=True)
+    gguf = partial(Scheme, grouped=False, fixed=True, is_gguf=True)
     for bits in (4, 5, 8):
         build = partial(Integer, bits=bits, group_size=32)
         yield gguf(f"Q{bits}_0", build, f"GGUF: INT{bits} in groups of 32", group_size=32)

@@ -1,4 +1,4 @@
-"""Reading a model's modules into the description that the native decoder is built from."""
+"""Reading a model's modules into the description that a decoder is built from."""
 
 from typing import Any
 
@@ -13,17 +13,21 @@ from compress.kernels.attention import NO_WINDOW
 from compress.kernels.cpu.extension import NativeKernel, native
 from compress.kv.reader import Reader
 from compress.models.packed import PackedEmbedding, PackedLinear, PackedModule
-from compress.runtime.families import NotCovered, activation_of, check_covered
+from compress.runtime.families import NotCovered, activation_of, check_covered, check_family
 
 NOTHING = np.empty(0, np.float32)
 
 
 class Description:
-    """`decoder` points into the weights that `kernels` holds, so they live and die together."""
+    """`decoder` points into the weights that `kernels` holds, so they live and die together.
+
+    It is the native one, unless a subclass builds another from the same facts.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        check_covered(model.config, {})
+        check_family(model.config)
         _check_undisturbed(model)
+        self._check_place(model)
         body, self._config = model.model, model.config
         self.kernels: dict[nn.Module, Kernel] = {}
         # Gemma-3 rotates by a table for each type of layer.
@@ -31,17 +35,35 @@ class Description:
         self.head_width = body.layers[0].self_attn.head_dim
         self.blocks = len(body.layers)
         try:
-            self.decoder = native.Decoder(
+            self.decoder = self._decoder(
                 self._linear(body.embed_tokens),
                 _gain(body.embed_tokens),
                 [self._block(block) for block in body.layers],
-                _norm(body.norm),
+                self._norm(body.norm),
                 self._projection(model.lm_head),
                 self.head_width,
             )
         except (AttributeError, ValueError) as error:
             raise NotCovered(f"its blocks are unusual: {error}") from error
         self.key_heads: list[int] = self.decoder.key_heads
+
+    def _check_place(self, model: PreTrainedModel) -> None:
+        check_covered(model.config, {})
+        if any(parameter.device.type != "cpu" for parameter in model.parameters()):
+            raise NotCovered("it is not on the CPU")
+
+    def _decoder(self, *parts: Any) -> Any:
+        return native.Decoder(*parts)
+
+    def _block_of(self, activation: str, **fields: Any) -> Any:
+        return native.Block(activation=native.Activation[activation], **fields)
+
+    def _projection_of(self, linears: list[Any], bias: torch.Tensor | None) -> Any:
+        return native.Projection(linears, NOTHING if bias is None else _floats(bias))
+
+    def _norm(self, module: Any) -> Any:
+        weight, eps = (None, 0.0) if module is None else norm_of(module)
+        return native.Norm(NOTHING if weight is None else _floats(weight), eps)
 
     def _block(self, block: Any) -> Any:
         attention, mlp, config = block.self_attn, block.mlp, self._config
@@ -59,18 +81,18 @@ class Description:
         # transformers caps the scores of Gemma-2 alone, and not through SDPA.
         capped = config.model_type == "gemma2" and config._attn_implementation != "sdpa"
         (activation,) = _present(mlp, "act_fn", "activation_fn")
-        return native.Block(
+        return self._block_of(
             qkv=self._projection(*qkv),
             out=self._projection(attention.o_proj),
             gate_up=self._projection(*_present(mlp, "gate_up_proj", "gate_proj", "up_proj")),
             down=self._projection(mlp.down_proj),
-            before_attention=_norm(block.input_layernorm),
-            query_norm=_norm(getattr(attention, "q_norm", None)),
-            key_norm=_norm(getattr(attention, "k_norm", None)),
-            after_attention=_norm(after),
-            before_mlp=_norm(before_mlp),
-            after_mlp=_norm(after_mlp),
-            activation=native.Activation[activation_of(activation)],
+            before_attention=self._norm(block.input_layernorm),
+            query_norm=self._norm(getattr(attention, "q_norm", None)),
+            key_norm=self._norm(getattr(attention, "k_norm", None)),
+            after_attention=self._norm(after),
+            before_mlp=self._norm(before_mlp),
+            after_mlp=self._norm(after_mlp),
+            activation=activation_of(activation),
             rotation=self.layer_types.index(self._layer_type(block)),
             window=window or NO_WINDOW,
             scale=attention.scaling,
@@ -84,19 +106,22 @@ class Description:
         for module in modules:
             if type(module) not in (nn.Linear, PackedLinear):
                 raise NotCovered(f"a projection is wrapped by {type(module).__module__}")
-        biases = [torch.zeros(m.out_features) if m.bias is None else m.bias for m in modules]
-        biased = any(module.bias is not None for module in modules)
-        bias = _floats(torch.cat(biases)) if biased else NOTHING
-        return native.Projection([self._linear(module) for module in modules], bias)
+        biases = [m.weight.new_zeros(m.out_features) if m.bias is None else m.bias for m in modules]
+        bias = torch.cat(biases) if any(module.bias is not None for module in modules) else None
+        return self._projection_of([self._linear(module) for module in modules], bias)
+
+    def _kernel(self, module: Any) -> Kernel:
+        if isinstance(module, PackedModule):
+            self.kernels[module] = module.kernel
+        else:
+            self.kernels[module] = prepare(
+                Dense.holding(module.weight.detach()), module.weight.device
+            )
+        return self.kernels[module]
 
     def _linear(self, module: Any) -> Any:
-        if isinstance(module, PackedModule):
-            kernel = module.kernel
-        else:
-            kernel = prepare(Dense.holding(module.weight.detach()), torch.device("cpu"))
-        if not isinstance(kernel, NativeKernel):
+        if not isinstance(kernel := self._kernel(module), NativeKernel):
             raise NotCovered(f"{kernel.format.label} has no CPU kernel")
-        self.kernels[module] = kernel
         return kernel.linear
 
 
@@ -121,8 +146,6 @@ def _check_undisturbed(model: PreTrainedModel) -> None:
     for module in model.modules():
         if reason := disturbance(module):
             raise NotCovered(reason)
-    if any(parameter.device.type != "cpu" for parameter in model.parameters()):
-        raise NotCovered("it is not on the CPU")
     if model.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise NotCovered(f"the native step has no cache of {model.dtype}")
 
@@ -140,13 +163,11 @@ def _gain(embedding: Any) -> float:
     return 1.0 if scale is None else float(scale.to(embedding.weight.dtype))
 
 
-def _norm(module: Any) -> Any:
-    if module is None:
-        return native.Norm(NOTHING, 0.0)
+def norm_of(module: Any) -> tuple[torch.Tensor, float]:
     # Gemma stores its weight less one. A constant that swamps epsilon gives the true one back.
-    weight = module(torch.full(module.weight.shape, 2.0**14, dtype=torch.float32))
+    weight = module(torch.full_like(module.weight, 2.0**14, dtype=torch.float32))
     (eps,) = _present(module, "variance_epsilon", "eps")
-    return native.Norm(_floats(weight), eps)
+    return weight.detach().float(), eps
 
 
 def _floats(tensor: torch.Tensor) -> np.ndarray:

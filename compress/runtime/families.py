@@ -27,6 +27,13 @@ class NotCovered(Exception):
 def check_covered(config: PreTrainedConfig, formats: Mapping[str, Format]) -> None:
     if cpu.native is None:
         raise NotCovered("the CPU kernels were not built")
+    check_family(config)
+    for name, format in formats.items():
+        if not has_kernels(format):
+            raise NotCovered(f"{name} is {format.label}, which has no CPU kernel")
+
+
+def check_family(config: PreTrainedConfig) -> None:
     if config.model_type not in FAMILIES:
         raise NotCovered(f"the native step has no description of {config.model_type} blocks")
     if getattr(config, "use_bidirectional_attention", False) or not getattr(
@@ -34,9 +41,6 @@ def check_covered(config: PreTrainedConfig, formats: Mapping[str, Format]) -> No
     ):
         raise NotCovered("its attention is not causal")
     activation_of(ACT2FN[getattr(config, "hidden_activation", None) or config.hidden_act])
-    for name, format in formats.items():
-        if not has_kernels(format):
-            raise NotCovered(f"{name} is {format.label}, which has no CPU kernel")
 
 
 def why_not_covered(config: PreTrainedConfig, formats: Mapping[str, Format]) -> str | None:

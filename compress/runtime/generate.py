@@ -5,12 +5,14 @@ import inspect
 import threading
 from collections.abc import Callable
 from functools import update_wrapper
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.generation import GenerationMode
 
+from compress.display import log
 from compress.errors import CompressError
 from compress.kernels.cpu.extension import HUGE_PAGE, on_huge_pages
 from compress.kv import PackedCache
@@ -33,8 +35,7 @@ NewCache = Callable[[PreTrainedModel], PackedCache]
 
 
 def accelerate_generate(model: PreTrainedModel, new_cache: NewCache | None = None) -> None:
-    gains = model.device.type == "cpu" or new_cache is not None
-    if continues_text(model) and gains and "generate" not in vars(model):
+    if continues_text(model) and "generate" not in vars(model):
         if model.config.model_type in FAMILIES:
             for matrix in model.parameters():
                 if matrix.is_cpu and matrix.ndim == 2 and matrix.nbytes >= HUGE_PAGE // 8:
@@ -65,6 +66,7 @@ class Generate:
         self._lock = threading.Lock()
         self._built_for: list[Any] = []
         self._engine: Engine | str = ""
+        self.graphs: Any = None  # What takes the engine's place on a GPU.
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Generate, (self._model, self.new_cache)
@@ -76,11 +78,14 @@ class Generate:
         if self.new_cache is not None and _leaves_the_cache_open(self._model, given):
             kwargs |= {CACHE: self.new_cache(self._model), "cache_implementation": None}
         engine = self.engine()
-        if isinstance(engine, str):
+        if isinstance(engine, str) and self.graphs is None:
             return self._stock(self._model, *args, **kwargs)
         # A shallow copy, so that other threads and later calls never see the changed `forward`.
         stand_in = copy.copy(self._model)
         vars(stand_in).pop("generate", None)
+        if isinstance(engine, str):
+            stand_in.forward = self.graphs.forward_of(self._model)
+            return self._stock(stand_in, *args, **kwargs)
         stand_in.forward = native_forward(engine, self._model)
         drafter = _drafter(self._model, kwargs.get("assistant_model"))
         if isinstance(kwargs.get(CACHE, kwargs.get("past_key_values")), PackedCache):
@@ -104,8 +109,22 @@ class Generate:
                     self._engine = engine
                 except NotCovered as reason:
                     self._engine = str(reason)
-                self._built_for = state
+                self.graphs, self._built_for = _graphs_for(self._model), state
             return self._engine
+
+
+def _graphs_for(model: PreTrainedModel) -> Any:
+    if model.device.type != "cuda" or not find_spec("triton"):
+        return None
+    from compress.runtime.graph import GraphEngine
+
+    try:
+        graphs = GraphEngine(model)
+        graphs.confirm(model)
+    except NotCovered as reason:
+        log.info("Decoding runs module by module: %s.", reason)
+        return None
+    return graphs
 
 
 def _state_of(model: PreTrainedModel) -> list[Any]:
@@ -120,9 +139,9 @@ def _state_of(model: PreTrainedModel) -> list[Any]:
         for tensor in module._parameters.values():
             if tensor is not None:
                 state += (tensor.data_ptr(), tensor.dtype, tensor.is_cpu)
-                if tensor.ndim > 1:
+                if tensor.ndim > 1 or not tensor.is_cpu:
                     state.append(tensor.is_inference() or tensor._version)
-                elif tensor.is_cpu and len(tensor):
+                elif tensor.ndim and len(tensor):
                     vectors.append(tensor)
     return [*state, torch.cat(vectors).numpy().tobytes()]
 

@@ -8,6 +8,7 @@ the columns done, the best values for the next group G are W_G + E R_{done,G} U,
 import torch
 
 from compress.formats import Grid, Weight
+from compress.kernels import round_in_one_launch
 from compress.solve.problem import Problem
 from compress.solve.search import best_params, cheapest
 
@@ -35,7 +36,9 @@ def sweep(problem: Problem, grid: Grid, *, scale_search: bool = True) -> Weight:
         while done < end:
             stop = min(done + PART, end)
             r = flipped[count - stop :, count - stop : count - done].flip(0, 1)
-            u = torch.linalg.solve_triangular(r[done:], torch.eye(stop - done).to(r), upper=True)
+            u = torch.linalg.solve_triangular(
+                r[done:], torch.eye(stop - done, device=r.device), upper=True
+            )
             targets = errors[done:stop].addmm(u.T, r[:done].T @ errors[:done])
             importance = flipped.diagonal()[count - end : count - done].flip(0).square()
             if index in params:
@@ -77,7 +80,8 @@ def _round_with_feedback(
     """
     feedback = (u / u.diagonal()[:, None]).T.contiguous()
     errors, params = targets.repeat(1, candidates.shape[1]), candidates.flatten(1)
-    for start in range(0, len(targets), RUN):
+    is_done = round_in_one_launch(grid, errors, feedback, params)
+    for start in () if is_done else range(0, len(targets), RUN):
         run = errors[start : start + RUN]
         run.addmm_(feedback[start : start + RUN, :start], errors[:start], alpha=-1)
         for column, error in enumerate(run, start):

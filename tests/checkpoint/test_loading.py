@@ -142,6 +142,7 @@ def test_offloading_to_disk(checkpoint, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(
         checkpoint, device_map=places, offload_folder=tmp_path
     )
+    assert model.model.layers[1].mlp.up_proj._hf_hook.weights_map.dataset._order
     assert torch.equal(tiny.logits(model), tiny.logits(compress.load(checkpoint)))
 
 

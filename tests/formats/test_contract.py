@@ -48,6 +48,7 @@ def test_the_error_is_what_the_width_allows(scheme):
         format = next(iter(format.parts.values()))
     # A float spends bits on range, so its error follows the mantissa.
     floors = {"float8": 30, "nvfp4": 20, "mxfp4": 18, "nf4": 19, "nested_integer": 19, "ternary": 6}
+    floors["iq4_nl"] = 21
     assert decibels > (floors.get(format.kind) or 5.5 * format.bits - 3)
 
 
@@ -59,7 +60,8 @@ def test_zeros_stay_exact_and_subnormals_finite(scheme):
     decoded = weight.decode()
     assert not decoded[0].any()
     # A rotation mixes a row's columns, and so does a low-rank term.
-    assert not decoded[2, ::2].any() or re.search("rotated|rank", weight.format.label)
+    # GGUF's IQ4_NL has no level at zero.
+    assert not decoded[2, ::2].any() or re.search("rotated|rank|iq4_nl", weight.format.label)
     assert decoded[1].abs().max() < 1e-7
 
 
@@ -70,6 +72,20 @@ def test_rows_can_be_taken_and_stacked(scheme):
     stacked = Weight.stack([weight.take(slice(0, 3)), weight.take(slice(3, 10))])
     assert torch.equal(stacked.decode(), weight.decode())
     assert same_tensors(stacked, weight) == weight.format.splits_anywhere
+
+
+@pytest.mark.parametrize("scheme", ["Q4_K", "Q6_K"])
+def test_k_quants_keep_the_contract_on_whole_blocks(scheme):
+    matrix = random_matrix(5, 512)
+    matrix[0], matrix[1], matrix[2, :32] = 0, 1e-42, 0
+    weight = rounded(scheme, matrix)
+    weight.check("weight")
+    decoded = weight.decode()
+    assert weight.format.kind == scheme.lower()
+    assert not decoded[0].any()
+    assert not decoded[2, :32].any()
+    assert decoded[1].abs().max() < 1e-7
+    assert same_tensors(Weight.stack([weight.take(slice(2)), weight.take(slice(2, 5))]), weight)
 
 
 @pytest.mark.parametrize("name", SHAPED)
@@ -100,7 +116,7 @@ def test_every_registered_format_is_under_contract():
         parts = format.parts.values() if isinstance(format, Node) else ()
         return {format.kind}.union(*map(kinds, parts))
 
-    formats = [rounded(name, random_matrix(16, 64)).format for name in ALL_FORMATS]
+    formats = [rounded(name, random_matrix(16, 256)).format for name in ALL_FORMATS]
     others = {name: shaped(name, random_matrix(64, 128)) for name in SHAPED}
     others["in memory"] = others["lossless"].format.recoded(others["lossless"].tensors)
     formats += [weight.format for weight in others.values()]

@@ -92,6 +92,16 @@ def test_zero_tiny_huge_and_nan_activations(isa, scheme):
     assert y[3].isnan().all()
 
 
+@pytest.mark.parametrize("scheme", ["Q4_K", "Q6_K"])
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_k_quants_match_the_reference_on_whole_blocks(isa, scheme, tokens):
+    weight, x = rounded(scheme, random_matrix(7, 768)), random_matrix(tokens, 768, seed=1)
+    kernel = prepare(weight, CPU)
+    assert relative_error(kernel.multiply(x), weight.reference(x)) < 1e-6
+    torch.testing.assert_close(kernel.lookup(torch.tensor([6, 0])), weight.decode()[[6, 0]])
+    assert same_tensors(kernel.stored(), weight)
+
+
 @pytest.mark.parametrize("name", SHAPED)
 @pytest.mark.parametrize("shape", [(70, 192), (37, 24), (12, 173)])
 def test_shaped_products_match_the_reference(isa, name, shape):

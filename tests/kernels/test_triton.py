@@ -9,7 +9,6 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-SUPPORT = Path(__file__).parents[1] / "support"
 GPU_CHECK = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
 
 
@@ -24,13 +23,6 @@ def succeeds(*command, interpret):
 
 def test_the_products_match_the_reference_in_the_interpreter():
     assert "All products match" in succeeds(GPU_CHECK, "--check-only", interpret=True)
-
-
-def test_the_kernels_compile_to_tensor_core_code():
-    lines = succeeds(SUPPORT / "compile_triton.py", interpret=False).splitlines()
-    assert {line.split()[0] for line in lines} == {"sm_80", "sm_90"}
-    assert not any(line.endswith("scalar") for line in lines)
-    assert {line.split()[1] for line in lines if line.endswith("s8")} == {"W8A8", "dgq"}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,45 +1,113 @@
-"""Compiles what each format would launch for real GPUs, which needs none. Prints a line each."""
+"""Compiles what each kernel would launch on real GPUs, which needs none. Prints a JSON line each.
 
+python tests/support/compile_triton.py [CASE...]
+"""
+
+import json
 import re
-from collections import defaultdict
+import subprocess
+import sys
+import tempfile
+from functools import partial
 
 import torch
 import triton
+from triton import knobs
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 from weights import cached, random_matrix, rounded, shaped
 
+from compress.formats import Dense
 from compress.kernels.attention import Place, Scoring
-from compress.kernels.triton import prepare
+from compress.kernels.triton import launch, prepare
 from compress.kernels.triton.attention import TritonAttention
+from compress.kernels.triton.decoder import Block, Context, Decoder, Norm, Projection
+from compress.kernels.triton.leaves import Stacked, TritonGrouped
+from compress.kernels.triton.sweep import round_in_turn
+from compress.recipe import find_scheme
 
-# One of each decoder, rounding and node, at the token counts and dtypes that change the code.
-DECODE = ["W4A16", "W8A16", "W8A8", "NF4", "TERNARY", "FP8", "arcquant", "everything", "dgq"]
-CASES = [(name, 1, torch.bfloat16) for name in DECODE]
-CASES += [(name, 256, torch.float16) for name in ("W3A16_ASYM", "FP8_BLOCK", "CODEBOOK3")]
-SHAPED = ["2:4", "bitmap W5", "stack", "lossless"]
-CASES += [(name, 1, torch.bfloat16) for name in SHAPED]
+CAPABILITIES = (80, 89, 90, 100)
+COLUMNS = 1024
+BF16 = torch.bfloat16
+
+
+def product(name, tokens, dtype=BF16, make=rounded):
+    weight = make(name, random_matrix(128, COLUMNS))
+    prepare(weight).multiply(torch.zeros(tokens, COLUMNS, dtype=dtype))
+
+
+def several(kind):
+    parts, x = [prepare(rounded("W4A16", random_matrix(128, COLUMNS)))] * 3, torch.zeros(2, COLUMNS)
+    arguments = [torch.tensor([0, 2])] if kind is TritonGrouped else []
+    kind(parts).multiply(x.to(BF16), *arguments)
+
+
+def attention(spec):
+    q, k = torch.zeros(2, 1, 4, 48), torch.zeros(2, 1, 2, 48)
+    TritonAttention(cached(spec, "cpu", evicts=False))(q, k, k, Place(3, 99, None), Scoring(0.2))
+
+
+def sweep():
+    grid, errors = find_scheme("W4A16").format(64, 128), torch.zeros(128, 64)
+    round_in_turn(grid, errors, torch.zeros(128, 128), errors[:2])
+
+
+def step():
+    def dense(rows, columns):
+        return prepare(Dense.holding(torch.zeros(rows, columns, dtype=BF16)))
+
+    shapes = (768, 512), (512, 512), (1024, 512), (512, 512), (64, 512)
+    *products, head = (Projection([dense(*shape)], None) for shape in shapes)
+    wide, narrow = (Norm(torch.ones(width), 1e-5) for width in (512, 128))
+    block = Block(*products, wide, narrow, narrow, wide, wide, wide, "silu", 0, 64, 0.1, 0.0)
+    slot, visible = torch.zeros(1, dtype=torch.long), torch.ones(1, 1024, dtype=torch.uint8)
+    caches = [torch.zeros(2, 1, 1, 1024, 128, dtype=BF16)]
+    context = Context(slot, torch.zeros(1, 1, 2, 64), visible, slot, caches)
+    Decoder(dense(64, 512), 1.0, [block], wide, head, 128).step(context)
+
+
+# One of each decoder, rounding and regime.
+ONE_TOKEN = "W4A16 W8A16 W8A8 W4A8 dgq NF4 TERNARY Q4_K Q6_K NVFP4 MXFP4 FP8 rotated"
+BATCHES = {"W4A16": 64, "W3A16_ASYM": 16, "CODEBOOK3": 32, "FP8_BLOCK": 128, "FP8_DYNAMIC": 2048}
+CASES = {
+    **{name: partial(product, name, 1) for name in ONE_TOKEN.split()},
+    **{f"{n} at {t}": partial(product, n, t, torch.float16) for n, t in BATCHES.items()},
+    **{n: partial(product, n, 1, make=shaped) for n in ("2:4", "bitmap W5", "stack", "lossless")},
+    "rotated inputs": partial(product, "rotated inputs", 1),
+    "outliers": partial(product, "outliers", 1),
+    "decoded": partial(product, "W4A16", 2048),
+    "stacked": partial(several, Stacked),
+    "grouped": partial(several, TritonGrouped),
+    "int4 cache": partial(attention, "int4"),
+    "sparse cache": partial(attention, "mustafar"),
+    "sweep": sweep,
+    "step": step,
+}
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **named):
-    constants = {name: named.pop(name) for name in kernel.arg_names if name in named}
-    signature = dict(zip(kernel.arg_names, map(mangle_type, arguments), strict=False))
-    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
-    for sm in (80, 90):
-        ptx = triton.compile(source, target=GPUTarget("cuda", sm, 32), options=named).asm["ptx"]
-        operands[sm] |= set(re.findall(r"mma\S*\.(s8|b?f16)\b", ptx))
+    """With the same specialisation as a launch would give it."""
+    backend = make_backend(target := GPUTarget("cuda", capability, 32))
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *facts = kernel._pack_args(backend, named, *bind(*arguments, **named))
+    built = triton.compile(ASTSource(kernel, *facts), target=target, options=options.__dict__)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = built.asm["ptx"]
+    operands = re.findall(r"mma\S*\.(?:kind::)?(s8|i8|b?f16|e4m3|f8f6f4|mxf4\w*|e2m1)\b", ptx)
+    facts = {"case": case, "kernel": kernel.__name__, "capability": capability}
+    facts |= {"operands": sorted(set(operands)), "shared": built.metadata.shared}
+    facts |= {key.lower(): int(n) for key, n in re.findall(r"(REG|STACK):(\d+)", usage)}
+    print(json.dumps(facts), flush=True)
 
 
-triton.JITFunction.run = compile_instead
-for name, tokens, dtype in CASES:
-    operands = defaultdict(set)
-    weight = (shaped if name in SHAPED else rounded)(name, random_matrix(64, 384))
-    prepare(weight).multiply(torch.zeros(tokens, 384, dtype=dtype))
-    for sm, types in operands.items():
-        print(f"sm_{sm}", name, "+".join(sorted(types)) or "scalar")
-
-# Decode attention has no matrix product, so it only has to compile.
-for spec in ("int4", "mustafar"):
-    q, k = torch.zeros(2, 1, 4, 48), torch.zeros(2, 1, 2, 48)
-    TritonAttention(cached(spec, "cpu", evicts=False))(q, k, k, Place(3, 99, None), Scoring(0.2))
+if __name__ == "__main__":
+    triton.JITFunction.run = compile_instead
+    for case in sys.argv[1:] or CASES:
+        for capability in CAPABILITIES:
+            launch.gpu_of = lambda device, own=capability: launch.Gpu(own, 132)
+            CASES[case]()

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from compress.formats.cache import BY_HEAD, BY_ROW, Page, Rows
 from compress.kernels.attention import Attention, Part, Place, Scoring
-from compress.kernels.triton.decoders import _fields, _small_float
+from compress.kernels.triton.fields import fields, small_float
 from compress.kernels.triton.launch import launch
 
 TILE_KEYS, MOST_SPLITS = 32, 16
@@ -56,14 +56,14 @@ def _read(entry, field: tl.constexpr, dtype: tl.constexpr, index, inside):
 def _levels(entry, head, row, column, inside, WIDTH: tl.constexpr, L: tl.constexpr):
     codes = tl.load(entry).to(tl.pointer_type(tl.uint8)) + row * L.row_bytes
     if L.type == "table":
-        index = head * 16 + _fields(codes, column, inside, L.bits)
+        index = head * 16 + fields(codes, column, inside, L.bits)
         x = _read(entry, 4, tl.float32, index, inside)
     elif L.type == "int8":
-        x = _fields(codes, column, inside, 8).to(tl.float32) - 128
+        x = fields(codes, column, inside, 8).to(tl.float32) - 128
     elif L.type == "float8":
-        x = _small_float(_fields(codes, column, inside, 8), 8, 3).to(tl.float32)
+        x = small_float(fields(codes, column, inside, 8), 8, 3).to(tl.float32)
     elif L.type == "sparse":
-        marks = _fields(codes, column, inside, 1).to(tl.int32)
+        marks = fields(codes, column, inside, 1).to(tl.int32)
         index = row * (L.row_bytes // 2) + WIDTH // 16 + tl.cumsum(marks, 1) - 1
         x = _read(entry, 0, tl.float16, index, inside & (marks > 0)).to(tl.float32)
     elif L.type == "float16":

@@ -20,11 +20,20 @@ from compress.formats import (
     Weight,
 )
 from compress.kernels.base import Kernel, LosslessKernel, NodeKernel
+from compress.kernels.triton import launch as launching
+from compress.kernels.triton.float4 import Float4Kernel
+from compress.kernels.triton.leaves import (
+    LeafKernel,
+    SignedKernel,
+    TwoOfFourKernel,
+    multiply_leaves,
+)
 from compress.kernels.triton.masked import MaskedKernel
-from compress.kernels.triton.product import LeafKernel, SignedKernel
-from compress.kernels.triton.rounding import rounded_planes
+from compress.kernels.triton.rounding import rounded
 from compress.kernels.triton.sparse import SparseKernel
-from compress.kernels.triton.transform import transformed
+from compress.kernels.triton.transform import Change, transformed
+
+FP8_FROM = 89  # The capability.
 
 
 class DenseKernel(Kernel):
@@ -46,6 +55,10 @@ class SumKernel(TritonNodeKernel):
         base, extra = self.parts
         return base.multiply(x).float() + extra.multiply(x)
 
+    def decoded_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        base, extra = self.parts
+        return base.decoded_rows(rows) + extra.decoded_rows(rows)
+
 
 class ProductKernel(TritonNodeKernel):
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
@@ -57,24 +70,29 @@ class TransformedKernel(TritonNodeKernel):
     format: Transformed
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
-        scales, order = self.tensors["input_scales"], self.tensors.get("input_order")
-        return self.parts[0].multiply(transformed(x, scales, order, self.format.block))
+        (inner,), own = self.parts, self.tensors
+        change = Change(own["input_scales"], own.get("input_order"), self.format.block)
+        if isinstance(inner, RoundedKernel | Float4Kernel):
+            return inner.multiply(x, change)
+        return inner.multiply(transformed(x, change))
 
 
 class RoundedKernel(TritonNodeKernel):
     format: Rounded
 
-    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+    def multiply(self, x: torch.Tensor, change: Change | None = None) -> torch.Tensor:
+        """Where the tensor cores lack the inputs' type, they get the rounded values instead."""
         (inner,), inputs = self.parts, self.format.inputs
         scale, width = self.format.static_scale(self.tensors), inputs.width(x.shape[1])
-        if not isinstance(inner, LeafKernel):
-            return inner.multiply(inputs.round(x.float(), scale))
-        dtype = torch.int8 if inputs.type == "int" and inner.takes_bytes(width) else torch.float16
-        first, *residual = (
-            inner.multiply_rounded(levels, steps, width)
-            for levels, steps in rounded_planes(x, inputs, scale, dtype)
+        has_fp8 = launching.gpu_of(x.device).capability >= FP8_FROM
+        dtype = {"int": torch.int8, "fp8": torch.float8_e4m3fn if has_fp8 else None}.get(
+            inputs.type
         )
-        return sum(residual, first)
+        is_leaf = isinstance(inner, LeafKernel)
+        if dtype and is_leaf and inner.takes_bytes(dtype, width) and not inputs.residual:
+            levels, steps = rounded(x, inputs, scale, change, dtype)
+            return multiply_leaves(inner, levels, x.dtype, self.format.rows, (steps, width))
+        return inner.multiply(rounded(x, inputs, scale, change, x.dtype)[0])
 
 
 class FactoredKernel(TritonNodeKernel):
@@ -133,4 +151,9 @@ KERNELS: dict[type[Format], type[Kernel]] = {
 
 
 def triton_kernel(weight: Weight) -> Kernel:
-    return KERNELS.get(type(weight.format), LeafKernel)(weight)
+    format, device = weight.format, next(iter(weight.tensors.values())).device
+    if TwoOfFourKernel.serves(format):
+        return TwoOfFourKernel(weight)
+    if Float4Kernel.serves(format, launching.gpu_of(device).capability):
+        return Float4Kernel(weight)
+    return KERNELS.get(type(format), LeafKernel)(weight)

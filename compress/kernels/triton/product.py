@@ -1,118 +1,128 @@
 # mypy: disable-error-code="no-untyped-def"
 """The product that all leaves share on a GPU.
 
-Few tokens are bound by reading the codes, so the inner dimension is split until every
-multiprocessor has work. Many tokens are bound by the tensor cores. Levels meet the inputs first,
-and the scales apply to the sum. Inputs are rounded only if the scheme says so: they then come as
-levels and steps too, and where both sides are bytes the product is in integers.
+Up to 64 tokens are bound by reading the codes, so the inner dimension is split until every
+multiprocessor has work. The weights are the tensor cores' left operand, so that one token needs only
+the narrowest right one. Long prompts are bound by arithmetic: a slab of rows is
+decoded, and meets cuBLAS. Where both sides are bytes, they stay bytes in every regime.
+
+Sums are in FP32, or in INT32 for integers. Offsets are 64 bits wide.
 """
 
-import math
-
-import torch
 import triton
 import triton.language as tl
 
-from compress.kernels.base import Kernel
-from compress.kernels.triton.decoders import Leaf, decode_levels, decode_scales, has_byte_levels
-from compress.kernels.triton.launch import launch
+from compress.kernels.triton.decoders import TILE, levels, row_scales, tile_scales, weights
 
-PROGRAMS_TO_FILL_A_GPU = 512
-WIDEST_TILE = 128
-NARROWEST_BYTE_TILE = 32  # That the integer tensor cores take.
+
+@triton.jit
+def _sums(
+    x, steps, leaf, token, row,
+    COLUMNS: tl.constexpr, C: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """This split's share of [ROWS, TOKENS]. Inputs have a step for each STEP columns, if any."""
+    WIDTH: tl.constexpr = 2 * TILE if C.two_of_four else TILE
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    BY_TILE: tl.constexpr = STEP > 0 and (C.group > 0 or STEP < COLUMNS)
+    SUM: tl.constexpr = tl.int32 if tl.int8 == DTYPE else tl.float32
+    total = tl.zeros((row.shape[0], token.shape[1]), tl.float32 if BY_TILE else SUM)
+    share = tl.cdiv(tl.cdiv(COLUMNS, WIDTH), tl.num_programs(2))
+    start = tl.program_id(2) * share
+    stop = tl.minimum(start + share, tl.cdiv(COLUMNS, WIDTH))
+    ahead = tile_scales(leaf, row, start * WIDTH, COLUMNS, C)
+    for index in tl.range(start, stop, num_stages=STAGES):
+        first = index * WIDTH
+        scale, ahead = ahead, tile_scales(leaf, row, first + WIDTH, COLUMNS, C)
+        column = first + tl.arange(0, WIDTH)[:, None]
+        if COLUMNS // WIDTH * WIDTH < COLUMNS:
+            inputs = tl.load(x + token * COLUMNS + column, mask=column < COLUMNS, other=0.0)
+        else:
+            inputs = tl.load(x + token * COLUMNS + column)
+        if BY_TILE:
+            part = tl.dot(levels(leaf, row, first, COLUMNS, C, DTYPE), inputs, out_dtype=SUM)
+            step = tl.load(steps + token * tl.cdiv(COLUMNS, STEP) + first // STEP)
+            total += part.to(tl.float32) * (step * scale)
+        else:
+            tile = weights(leaf, row, first, scale, COLUMNS, C, DTYPE)
+            total = tl.dot(tile, inputs, total, input_precision="tf32x3", out_dtype=SUM)
+    scaled = total.to(tl.float32) * row_scales(leaf, row, COLUMNS, C)
+    if STEP > 0 and not BY_TILE:
+        scaled *= tl.load(steps + token)
+    return scaled
+
+
+@triton.jit
+def _member(entry, like, RAGGED: tl.constexpr):
+    """A leaf from its row of a table: five addresses, then its rows."""
+    return (
+        tl.multiple_of(tl.load(entry).to(like[0].dtype), 16),
+        tl.multiple_of(tl.load(entry + 1).to(like[1].dtype), 16),
+        tl.load(entry + 2).to(like[2].dtype),
+        tl.load(entry + 3).to(like[3].dtype),
+        tl.load(entry + 4).to(like[4].dtype),
+        tl.multiple_of(tl.load(entry + 5).to(tl.int32), 1 if RAGGED else 16),
+    )
 
 
 @triton.jit
 def product(
-    x, steps, y,
-    codes, scales, zeros, extra, code_stride, scale_stride, zero_stride, scale_rows,
-    tokens, rows, columns, span, group_size, step_width,
-    KIND: tl.constexpr, BITS: tl.constexpr, HAS_ZEROS: tl.constexpr, STEPPED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, steps, y, codes, scales, zeros, extra, mask, table, runs, tokens, rows,
+    COLUMNS: tl.constexpr, C: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    RAGGED: tl.constexpr, STACKED: tl.constexpr, GROUPED: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """y[split, tokens, rows] = each split's share of x[tokens, span] W[:, :span]ᵀ."""
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    split, splits = tl.program_id(2).to(tl.int64), tl.num_programs(2)
-    read = tl.minimum(row, rows - 1)  # Rows past the end repeat the last, and are not stored.
-    row_codes, row_zeros = codes + read * code_stride, zeros + read * zero_stride
-    row_scales = scales + read // scale_rows * scale_stride
+    """y[split, tokens, rows] = each split's share of x Wᵀ.
 
-    total = tl.zeros((TOKENS, ROWS), tl.float32)
-    for tile in range(tl.program_id(2), tl.cdiv(span, COLUMNS), splits):
-        first = tile * COLUMNS
-        column, group = first + tl.arange(0, COLUMNS), first // group_size
-        inside = (token < tokens)[:, None] & (column < span)[None, :]
-        inputs = tl.load(x + token[:, None] * span + column[None, :], mask=inside, other=0)
-        levels = decode_levels(
-            row_codes, row_zeros, extra, read, first, group, columns, KIND, BITS, HAS_ZEROS, COLUMNS
-        )
-        if inputs.dtype == tl.int8:
-            sums = tl.dot(inputs, tl.trans(levels.to(tl.int8)), out_dtype=tl.int32).to(tl.float32)
-        else:
-            sums = tl.dot(inputs, tl.trans(levels.to(inputs.dtype)), input_precision="ieee")
-        if STEPPED:
-            step = steps + token * tl.cdiv(span, step_width) + first // step_width
-            sums *= tl.load(step, mask=token < tokens, other=0)[:, None]
-        total += sums * decode_scales(row_scales + group, extra, read, KIND)[None, :]
-
-    out = y + (split * tokens + token[:, None]) * rows + row[None, :]
-    tl.store(out, total, mask=(token < tokens)[:, None] & (row < rows)[None, :])
-
-
-class LeafKernel(Kernel):
-    name = "triton"
-
-    @property
-    def _group(self) -> int:
-        return getattr(self.format, "group_size", self.format.columns)
-
-    def _leaf(self) -> Leaf:
-        return Leaf.of(self.stored())
-
-    def multiply(self, x: torch.Tensor) -> torch.Tensor:
-        return self._product(x.contiguous(), None, self.format.columns, x.dtype)
-
-    def multiply_rounded(
-        self, levels: torch.Tensor, steps: torch.Tensor, width: int
-    ) -> torch.Tensor:
-        """The inputs are levels · steps, with a step for `width` columns. They may stop short."""
-        return self._product(levels, steps, width, torch.float32)
-
-    def takes_bytes(self, width: int) -> bool:
-        return has_byte_levels(self.format) and self._tile(width) >= NARROWEST_BYTE_TILE
-
-    def _tile(self, width: int) -> int:
-        sizes = [size for size in (self._group, width) if size < self.format.columns]
-        return math.gcd(WIDEST_TILE, *sizes)
-
-    def _product(
-        self, x: torch.Tensor, steps: torch.Tensor | None, width: int, dtype: torch.dtype
-    ) -> torch.Tensor:
-        format, leaf, (tokens, span) = self.format, self._leaf(), x.shape
-        tile = {"TOKENS": 16 if tokens <= 16 else 64, "ROWS": 64, "COLUMNS": self._tile(width)}
-        grid = triton.cdiv(tokens, tile["TOKENS"]), triton.cdiv(format.rows, tile["ROWS"])
-        idle = PROGRAMS_TO_FILL_A_GPU // max(1, math.prod(grid))
-        splits = max(1, min(idle, triton.cdiv(span, tile["COLUMNS"]) // 4))
-        y = x.new_empty((splits, tokens, format.rows), dtype=torch.float32 if splits > 1 else dtype)
-        launch(
-            product,
-            (*grid, splits),
-            *(x, x if steps is None else steps, y, *leaf.arguments),
-            *(tokens, format.rows, format.columns, span, self._group, width),
-            KIND=leaf.kind,
-            BITS=leaf.bits,
-            HAS_ZEROS=leaf.has_zeros,
-            STEPPED=steps is not None,
-            **tile,
-        )
-        return y[0] if splits == 1 else y.sum(0)
+    STACKED leaves of the table make one W, and each but the last has whole tiles of rows. With
+    GROUPED, `runs` has for each tile of tokens its leaf, its first token, and where its run ends.
+    """
+    leaf = (codes, scales, zeros, extra, mask, rows)
+    start, stop = tl.program_id(0).to(tl.int64) * TOKENS, tokens
+    out_row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    before = tl.zeros((), tl.int64)
+    if STACKED:
+        end, which = tl.zeros((), tl.int64), tl.zeros((), tl.int32)
+        for index in tl.static_range(STACKED - 1):
+            end += tl.load(table + 6 * index + 5)
+            is_past = tl.program_id(1).to(tl.int64) * ROWS >= end
+            before, which = tl.where(is_past, end, before), which + is_past.to(tl.int32)
+        leaf, before = _member(table + 6 * which, leaf, RAGGED), tl.multiple_of(before, ROWS)
+    if GROUPED:
+        run = runs + 3 * tl.program_id(0)
+        start, stop = tl.load(run + 1), tl.load(run + 2)
+        if start >= stop:
+            return
+        leaf = _member(table + 6 * tl.load(run), leaf, RAGGED)
+    token = start + tl.arange(0, TOKENS)[None, :]
+    # What is past the end repeats the last, and is not stored.
+    row = tl.minimum(out_row - before, leaf[5] - 1) if RAGGED else out_row - before
+    total = _sums(x, steps, leaf, tl.minimum(token, stop - 1), row, COLUMNS, C, STEP, STAGES)
+    out = y + (tl.program_id(2).to(tl.int64) * tokens + token) * rows + out_row
+    tl.store(out, total, mask=(token < stop) & (out_row < rows))
 
 
-class SignedKernel(LeafKernel):
-    """A stack of one level."""
+@triton.jit
+def add_splits(parts, y, count, splits, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in range(splits):
+        total += tl.load(parts + split * count + index, mask=index < count)
+    tl.store(y + index, total, mask=index < count)
 
-    def _leaf(self) -> Leaf:
-        signs, left, right = (self.tensors[name].contiguous() for name in self.format.specs())
-        arguments = (signs, left, left, right, signs.shape[1], 0, left.shape[1], 1)
-        return Leaf("signed", len(right), False, arguments)
+
+@triton.jit
+def decode_rows(
+    out, chosen, codes, scales, zeros, extra, mask, count, rows,
+    COLUMNS: tl.constexpr, C: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """out[count, COLUMNS] = the chosen rows."""
+    WIDTH: tl.constexpr = 2 * TILE if C.two_of_four else TILE
+    leaf = (codes, scales, zeros, extra, mask, rows)
+    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.load(chosen + tl.minimum(place, count - 1))
+    row, first = tl.minimum(tl.maximum(row, 0), rows - 1), tl.program_id(1) * WIDTH
+    scale = tile_scales(leaf, row, first, COLUMNS, C)
+    tile = weights(leaf, row, first, scale, COLUMNS, C, tl.float32)
+    tile *= row_scales(leaf, row, COLUMNS, C)
+    column = first + tl.arange(0, WIDTH)[None, :]
+    tl.store(out + place * COLUMNS + column, tile, mask=(place < count) & (column < COLUMNS))

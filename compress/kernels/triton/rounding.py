@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
 """Rounding inputs on a GPU, to the same levels and steps as `Activations.round`.
 
-It is bound by memory: each value is read once. Levels are exact in FP16, or in INT8 for integers.
+It is bound by memory, so a transform is done in the same pass, and each value is read once.
 """
 
 import torch
@@ -10,12 +10,14 @@ import triton.language as tl
 
 from compress.formats import Activations
 from compress.kernels.triton.launch import launch
+from compress.kernels.triton.transform import Change, butterflies, transformed
 
 VALUES_IN_A_PROGRAM = 2048
+WIDEST_FUSED = 1 << 14  # A wider group's transform would not fit in registers.
 
 
 @triton.jit
-def _whole(values):
+def whole(values):
     """Ties go to even, for sizes below 2²²."""
     return (values + 12582912.0) - 12582912.0
 
@@ -26,10 +28,10 @@ def _power_below(values):
 
 
 @triton.jit
-def _small_float(values, MANTISSA: tl.constexpr, NORMAL: tl.constexpr, TOP: tl.constexpr):
+def nearest_float(values, MANTISSA: tl.constexpr, NORMAL: tl.constexpr, TOP: tl.constexpr):
     clipped = tl.minimum(tl.maximum(values, -TOP), TOP)
     spacing = tl.maximum(_power_below(clipped), NORMAL) * (1.0 / (1 << MANTISSA))
-    return _whole(tl.div_rn(clipped, spacing)) * spacing
+    return whole(tl.div_rn(clipped, spacing)) * spacing
 
 
 @triton.jit
@@ -43,7 +45,7 @@ def _round(groups, top, static_scale, TYPE: tl.constexpr, STATIC: tl.constexpr):
         step = _power_below(raised) * 0.25
     elif TYPE == "nvfp4":
         scale = tl.load(static_scale)
-        local = _small_float(tl.div_rn(peak, 6.0 * scale), 3, 0.015625, 448.0)
+        local = nearest_float(tl.div_rn(peak, 6.0 * scale), 3, 0.015625, 448.0)
         step = tl.maximum(local, 0.001953125) * scale
     elif STATIC:
         step = tl.zeros_like(peak) + tl.load(static_scale)
@@ -52,61 +54,96 @@ def _round(groups, top, static_scale, TYPE: tl.constexpr, STATIC: tl.constexpr):
     step = tl.maximum(step, 1e-30)
     ratios = tl.div_rn(groups, step[:, None])
     if TYPE == "int":
-        levels = _whole(ratios)
+        levels = whole(ratios)
     elif TYPE == "fp8":
-        levels = _small_float(ratios, 3, 0.015625, 448.0)
+        levels = nearest_float(ratios, 3, 0.015625, 448.0)
     else:
-        levels = _small_float(ratios, 1, 1.0, 6.0)
+        levels = nearest_float(ratios, 1, 1.0, 6.0)
     # A maximum may drop NaN, and a byte cannot hold it, so the step carries it.
     return levels, step + tl.sum(groups * 0.0, 1)
 
 
 @triton.jit
+def _fp4_codes(levels):
+    """Two to a byte."""
+    bits = (levels * 2.0**-14).to(tl.float16).to(tl.int16, bitcast=True)
+    low, high = tl.split(
+        tl.reshape(bits >> 9 & 7 | bits >> 12 & 8, (levels.shape[0], levels.shape[1] // 2, 2))
+    )
+    return (low | high << 4).to(tl.uint8)
+
+
+@triton.jit
 def round_groups(
-    x, static_scale, levels, steps, count, columns, span, width, wide, top,
-    TYPE: tl.constexpr, STATIC: tl.constexpr, RESIDUAL: tl.constexpr,
-    GROUPS: tl.constexpr, WIDTH: tl.constexpr,
+    x, static_scale, scales, order, out, steps, count, columns, width, wide, residual, top,
+    TYPE: tl.constexpr, STATIC: tl.constexpr, TWICE: tl.constexpr, PERMUTED: tl.constexpr,
+    STAGES: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Rounds the first `span` columns of x; with RESIDUAL, what that rounding misses."""
+    """Wide outputs are rounded values, and bytes their levels. STAGES is −1 for no transform."""
     index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
-    token, first = index // tl.cdiv(span, width), index % tl.cdiv(span, width) * width
+    token, first = index // tl.cdiv(columns, width), index % tl.cdiv(columns, width) * width
     offset = tl.arange(0, WIDTH)[None, :]
     column = first[:, None] + offset
-    inside = (index < count)[:, None] & (offset < width) & (column < span)
-    groups = tl.load(x + token[:, None] * columns + column, mask=inside, other=0).to(tl.float32)
+    inside = (index < count)[:, None] & (offset < width) & (column < columns)
+    source = tl.load(order + column, mask=inside, other=0) if PERMUTED else column
+    groups = tl.load(x + token[:, None] * columns + source, mask=inside, other=0).to(tl.float32)
+    if STAGES >= 0:
+        groups *= tl.load(scales + column, mask=inside, other=0).to(tl.float32)
+        blocks = butterflies(tl.reshape(groups, (GROUPS * WIDTH >> STAGES, 1 << STAGES)), STAGES)
+        groups = tl.reshape(blocks, (GROUPS, WIDTH)) * 2.0 ** (-STAGES / 2)
 
     tops = tl.where(first < wide, 127, top).to(tl.float32)
-    rounded, step = _round(groups, tops, static_scale, TYPE, STATIC)
-    if RESIDUAL:
-        rounded, step = _round(groups - rounded * step[:, None], tops, static_scale, TYPE, STATIC)
-    tl.store(levels + token[:, None] * span + column, rounded, mask=inside)
-    tl.store(steps + index, step, mask=index < count)
+    levels, step = _round(groups, tops, static_scale, TYPE, STATIC)
+    at = token[:, None] * columns + column
+    if out.dtype.element_ty.primitive_bitwidth > 8:
+        values = levels * step[:, None]
+        if TWICE:
+            levels, step = _round(groups - values, tops, static_scale, TYPE, STATIC)
+            values += tl.where((first < residual)[:, None], levels * step[:, None], 0)
+        tl.store(out + at, values, mask=inside)
+    elif TYPE == "nvfp4" or TYPE == "mxfp4":
+        byte = index[:, None] * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
+        tl.store(out + byte, _fp4_codes(levels), mask=(index < count)[:, None])
+        if TYPE == "nvfp4":
+            step = tl.div_rn(step, tl.load(static_scale))
+        else:
+            step = step.to(tl.int32, bitcast=True) >> 23
+        tl.store(steps + index, step, mask=index < count)
+    else:
+        tl.store(out + at, levels, mask=inside)
+        tl.store(steps + index, step, mask=index < count)
 
 
-def rounded_planes(
-    x: torch.Tensor, inputs: Activations, scale: torch.Tensor | None, dtype: torch.dtype
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The levels and steps of x, and of its residual channels if it has any."""
-    x, (tokens, columns) = x.contiguous(), x.shape
-    planes: list[tuple[torch.Tensor, torch.Tensor]] = []
-    width = inputs.width(columns)
-    padded = triton.next_power_of_2(width)
-    groups = max(1, VALUES_IN_A_PROGRAM // padded)
-    twice = min(columns, triton.cdiv(inputs.residual, width) * width)
-    for span in filter(None, (columns, twice)):
-        levels = x.new_empty((tokens, span), dtype=dtype)
-        steps = x.new_empty((tokens, triton.cdiv(span, width)), dtype=torch.float32)
-        launch(
-            round_groups,
-            (triton.cdiv(steps.numel(), groups),),
-            *(x, steps if scale is None else scale, levels, steps, steps.numel()),
-            *(columns, span, width, inputs.wide, 2 ** (inputs.bits - 1) - 1),
-            TYPE=inputs.type,
-            STATIC=inputs.static,
-            RESIDUAL=bool(planes),
-            GROUPS=groups,
-            WIDTH=padded,
-            enable_fp_fusion=False,  # A fused residual would round differently.
-        )
-        planes.append((levels, steps))
-    return planes
+def rounded(
+    x: torch.Tensor,
+    inputs: Activations,
+    scale: torch.Tensor | None,
+    change: Change | None,
+    dtype: torch.dtype,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values in a wide dtype. In a byte's, their levels and steps: FP4 has both packed."""
+    (tokens, columns), width = x.shape, inputs.width(x.shape[1])
+    if change and (columns % change.block or width % change.block or width > WIDEST_FUSED):
+        x, change = transformed(x, change, torch.float32), None
+    padded, count = triton.next_power_of_2(width), triton.cdiv(columns, width)
+    groups, is_fp4 = max(1, VALUES_IN_A_PROGRAM // padded), dtype == torch.uint8
+    fp4_steps = torch.float8_e4m3fn if inputs.type == "nvfp4" else torch.uint8
+    out = x.new_empty((tokens, columns // 2 if is_fp4 else columns), dtype=dtype)
+    steps = x.new_empty((tokens, count), dtype=fp4_steps if is_fp4 else torch.float32)
+    given = (scale, *(change[:2] if change else (None, None)))
+    launch(
+        round_groups,
+        (triton.cdiv(steps.numel(), groups),),
+        *(x.contiguous(), *(steps if tensor is None else tensor for tensor in given), out, steps),
+        *(steps.numel(), columns, width, inputs.wide, inputs.residual, 2 ** (inputs.bits - 1) - 1),
+        TYPE=inputs.type,
+        STATIC=inputs.static,
+        TWICE=inputs.residual > 0,
+        PERMUTED=given[2] is not None,
+        STAGES=change.block.bit_length() - 1 if change else -1,
+        GROUPS=groups,
+        WIDTH=padded,
+        num_warps=min(32, max(4, padded // 512)),
+        enable_fp_fusion=False,  # A fused residual would round differently.
+    )
+    return out, steps

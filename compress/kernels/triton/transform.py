@@ -1,6 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
 """Permuting, scaling and rotating inputs on a GPU, in one pass over them."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +11,18 @@ from compress.formats.transform import hadamard_runs
 from compress.kernels.triton.launch import launch
 
 VALUES_IN_A_PROGRAM = 2048
+
+
+@triton.jit
+def butterflies(values, STAGES: tl.constexpr):
+    """The unscaled Hadamard transform of [blocks, 2 ** STAGES]."""
+    BLOCKS: tl.constexpr = values.shape[0]
+    SIZE: tl.constexpr = values.shape[1]
+    # Every stage pairs neighbours, and puts the sums before the differences.
+    for _ in tl.static_range(STAGES):
+        even, odd = tl.split(tl.reshape(values, (BLOCKS, SIZE // 2, 2)))
+        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCKS, SIZE))
+    return values
 
 
 @triton.jit
@@ -22,18 +36,20 @@ def transform_blocks(
     source = tl.load(order + column) if PERMUTED else column
     values = tl.load(x + token * columns + source, mask=index < count, other=0).to(tl.float32)
     values *= tl.load(scales + column).to(tl.float32)
-    # Every stage pairs neighbours, and puts the sums before the differences.
-    for _ in tl.static_range(STAGES):
-        even, odd = tl.split(tl.reshape(values, (BLOCKS, SIZE // 2, 2)))
-        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCKS, SIZE))
-    tl.store(y + token * columns + column, values * gain, mask=index < count)
+    tl.store(y + token * columns + column, butterflies(values, STAGES) * gain, mask=index < count)
 
 
-def transformed(
-    x: torch.Tensor, scales: torch.Tensor, order: torch.Tensor | None, block: int
-) -> torch.Tensor:
-    x = x.contiguous()
-    y = torch.empty_like(x)
+class Change(NamedTuple):
+    """A transform, in the tensors that a checkpoint has."""
+
+    scales: torch.Tensor
+    order: torch.Tensor | None
+    block: int
+
+
+def transformed(x: torch.Tensor, change: Change, dtype: torch.dtype | None = None) -> torch.Tensor:
+    x, (scales, order, block) = x.contiguous(), change
+    y = torch.empty_like(x, dtype=dtype)
     for start, stop, size in hadamard_runs(x.shape[1], block):
         blocks, together = (stop - start) // size, max(1, VALUES_IN_A_PROGRAM // size)
         launch(
