@@ -44,9 +44,14 @@ SIZES = {
     2: "num_experts_per_tok moe_topk moe_k top_k_experts depth",
     1: "n_group topk_group n_groups mamba_n_groups",
 }
+UNSET = ("head_dim", "num_experts_per_tok", "n_routed_experts")
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
+    "dots1": {"n_shared_experts": 1},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     "cpmant": {"dim_ff": 128, "dim_head": 16},
     "mamba2": {"num_heads": 8},
     "falcon_h1": {"mamba_d_ssm": 128},
@@ -61,6 +66,7 @@ def shrunk(config, depth):
     own = config.to_dict()
     sizes = {name: size for size, names in SIZES.items() for name in names.split()}
     changes = {n: sizes[n] for n, value in own.items() if n in sizes and type(value) is int}
+    changes |= {n: sizes[n] for n in UNSET if n in own and own[n] is None}
     if "qk_rope_head_dim" in own and "head_dim" in changes:
         changes["head_dim"] = changes["qk_rope_head_dim"]
     if "num_key_value_heads" in own:
@@ -156,7 +162,7 @@ def main():
         f"transformers {transformers.__version__}\n\n| Result | Count | Families |\n|---|--:|---|"
     )
     for result, names in sorted(families.items(), key=lambda item: -len(item[1])):
-        print(f"| {result.capitalize()} | {len(names)} | {', '.join(names)} |")
+        print(f"| {result} | {len(names)} | {', '.join(names)} |")
 
 
 if __name__ == "__main__":

@@ -47,9 +47,13 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    name: str | None = None  # Of the hidden states, if they don't come first.
 
     def __call__(self, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
-        output = block(hidden, *self.args, **self.kwargs)
+        if self.name is None:
+            output = block(hidden, *self.args, **self.kwargs)
+        else:
+            output = block(**self.kwargs, **{self.name: hidden})
         return output if isinstance(output, torch.Tensor) else output[0]
 
 

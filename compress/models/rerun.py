@@ -78,4 +78,6 @@ def _arrival(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arrival:
     if args:
         return args[0], Call(args[1:], dict(kwargs))
     name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
-    return kwargs[name], Call((), {key: value for key, value in kwargs.items() if key != name})
+    return kwargs[name], Call(
+        (), {key: value for key, value in kwargs.items() if key != name}, name
+    )

@@ -209,15 +209,17 @@ def build_skeleton(
 
 
 def stored_names(model: nn.Module) -> list[str]:
-    """The state dict's names, with only the first name of each tied tensor."""
-    first: dict[int, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first.setdefault(id(tensor), name)
-    return list(first.values())
+    """The state dict's names, with each tied tensor only under the name that others are tied to."""
+    tensors, first = model.state_dict(keep_vars=True), dict[int, str]()
+    copies = getattr(model, "all_tied_weights_keys", {})
+    for name in sorted(tensors, key=copies.__contains__):
+        first.setdefault(id(tensors[name]), name)
+    return [name for name, tensor in tensors.items() if first[id(tensor)] == name]
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
 
 
 def longest_prompt(config: PreTrainedConfig) -> int | None:

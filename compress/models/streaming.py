@@ -137,13 +137,16 @@ class StreamedModel:
                 setattr(module, name, nn.Parameter(parameter.to("meta"), requires_grad=False))
 
     def free(self, name: str) -> None:
-        """Leaves a shell, because the model may ask a block what kind it is."""
+        """Leaves a shell, because the model may ask a block what it is made of."""
         module = self.module.get_submodule(name)
         if isinstance(module, PackedEmbedding):
             self.module.set_submodule(name, nn.Identity())
         else:
-            for held in (module._modules, module._parameters, module._buffers):
-                held.clear()
+            for own in list(module.modules()):
+                own._parameters.clear()
+                own._buffers.clear()
+                for held in vars(own).keys() & {"_kernel", "_grouped"}:
+                    setattr(own, held, None)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

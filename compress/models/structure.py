@@ -1,8 +1,10 @@
 """Finding a model's blocks, projections, embedding and head, whatever its family."""
 
 import copy
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import nn
@@ -12,14 +14,30 @@ from transformers.pytorch_utils import Conv1D
 from compress.errors import CompressError
 from compress.models.experts import SplitExperts, is_fused_experts
 from compress.models.kinds import continues_text
+from compress.models.replay import FAILURES
 
 # Narrower outputs are gates and mixing weights: tiny, and sensitive.
 FEWEST_ROWS = 8
+TOWERS = "vision|visual|image|audio"  # In the names of what text never reaches.
 
 
 def is_projection(module: nn.Module) -> bool:
-    # A subclass with its own forward may do anything, such as routing.
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    return isinstance(module, nn.Linear) and _only_multiplies(type(module))
+
+
+@cache
+def _only_multiplies(kind: type[nn.Linear]) -> bool:
+    """A subclass with its own forward may do anything, such as routing."""
+    if kind.__init__ is not nn.Linear.__init__:
+        return False
+    with torch.random.fork_rng(), torch.device("cpu"), torch.no_grad():
+        probe, x = kind(3, 4, dtype=torch.float32), 1e3 * torch.randn(1, 2, 3)
+        try:
+            return bool(probe(x).allclose(nn.Linear.forward(probe, x), atol=1e-2))
+        except FAILURES:
+            return False
 
 
 def matrix_of(module: nn.Module) -> torch.Tensor:
@@ -95,6 +113,8 @@ def _blocks(model: PreTrainedModel) -> list[nn.Module]:
             f"{type(model).__name__} has no list of blocks with linear layers: give a transformer"
         )
     if is_causal:
+        towers = {own for name, own in model.named_modules() if re.search(TOWERS, name)}
+        lists = [own for own in lists if own not in towers] or lists
         lists = [max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))]
     return list(dict.fromkeys(block for blocks in lists for block in blocks))
 

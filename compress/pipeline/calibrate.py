@@ -41,7 +41,7 @@ class BlockCalibration:
         self._corrected: list[Stage] = []
         self._tapes: dict[str, Tape] = {}
         # Children whose projections are all compressed: what follows their first output, if known.
-        self._finished: dict[str, tuple[None, ...] | None] = {}
+        self._finished: dict[str, Any] = {}
 
     def profile(self, groups: list[Group]) -> dict[Group, Profile]:
         """The sizes of these groups' input channels, before anything in the block is compressed."""
@@ -157,11 +157,11 @@ class BlockCalibration:
         first, *rest = (output,) if isinstance(output, torch.Tensor) else output
         if all(item is None for item in rest):
             self._named_tape(f"child-{child}")[batch] = first
-            self._finished[child] = None if first is output else tuple(rest)
+            self._finished[child] = None if first is output else output[1:]
 
     def _replay_child(self, child: str, batch: int, *args: Any, **kwargs: Any) -> Any:
         first, rest = self._named_tape(f"child-{child}")[batch], self._finished[child]
-        return first if rest is None else (first, *rest)
+        return first if rest is None else type(rest)([first, *rest])
 
     def _writers(self) -> list[Stage]:
         """The stages that add to the residual stream before another that is corrected."""

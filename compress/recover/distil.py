@@ -23,8 +23,8 @@ from compress.recipe import Recover
 from compress.recover.student import Opened, Student
 
 RATE_AT_UNIT_KL = 4e-3
-BLOCKS_SHARE = 0.3  # Of the time, at most.
-CHECKS = 8
+BLOCKS_SHARE = 0.15  # Of the time, at most.
+CHECKS = 4
 WARM_UP = 0.05
 BYTES_A_TRAINED_VALUE = 24
 

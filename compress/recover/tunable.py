@@ -3,9 +3,10 @@
 import torch
 from torch import nn
 
-from compress.formats import Format, Integer, Node, Rounded, Tensors, Weight
+from compress.formats import Format, Integer, Masked, Node, Rounded, Tensors, Weight
 from compress.formats.bits import pack_bits, unpack_bits
 
+VALUE_UNIT = 0.2  # A row's values all move the same way at first, which adds up.
 CODE_UNIT = 30.0  # Codes must move by half a step to change at all.
 
 
@@ -21,7 +22,7 @@ class Offset(nn.Module):
     def of(name: str, start: torch.Tensor) -> "Offset":
         is_factor = start.ndim < 2 or "scales" in name
         sizes = start.float().abs() if is_factor else start.float().square().mean(-1, True).sqrt()
-        return Offset(start, sizes)
+        return Offset(start, sizes if is_factor else VALUE_UNIT * sizes)
 
     def forward(self) -> torch.Tensor:
         return self.start + self.unit * self.change
@@ -43,6 +44,7 @@ class Tunable(nn.Module):
         for name, grid in self._grids.items():
             codes = unpack_bits(weight.tensors[name], grid.bits, grid.columns)
             self.offsets[name] = Offset(codes, CODE_UNIT)
+        self._places: torch.Tensor | None = None
         self._registered = nn.ModuleList(self.offsets.values())
 
     @property
@@ -56,12 +58,21 @@ class Tunable(nn.Module):
             latent = tensors[name]  # The gradient goes straight through its rounding.
             tensors[name] = latent + (latent.round().clamp(0, 2**grid.bits - 1) - latent).detach()
         rows = x.reshape(-1, x.shape[-1])
-        y = rows @ self.format.decode(tensors).T
+        y = rows @ self._decoded(tensors).T
         if _rounds_inputs(self.format):
             with torch.no_grad():
                 rounding = self.format.reference(tensors, rows) - y
             y = y + rounding
         return (y if self.bias is None else y + self.bias).view(*x.shape[:-1], self.format.rows)
+
+    def _decoded(self, tensors: Tensors) -> torch.Tensor:
+        """Scattering by an index is several times as quick as by a mask, both ways."""
+        if not isinstance(format := self.format, Masked):
+            return format.decode(tensors)
+        if self._places is None:
+            self._places = format.mask(tensors).nonzero()[:, 1].view(format.rows, -1).clone()
+        values = format.split(tensors)[0].decode()
+        return values.new_zeros(format.rows, format.columns).scatter_(1, self._places, values)
 
     def stored(self) -> Tensors:
         """The tensors that may have changed."""

@@ -53,6 +53,8 @@ def gpu_of(device: torch.device) -> Gpu:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **fixed: Any) -> None:
     """On the device of its first argument, which need not be the current one, and its stream."""
     x = args[0]
+    # With no limit named, ptxas spills a few registers to fit one more program.
+    fixed["maxnreg"] = min(255, 2048 // fixed.get("num_warps", 4))
     if all(grid):
         with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
             kernel[grid](*args, **fixed)

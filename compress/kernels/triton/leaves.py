@@ -207,7 +207,7 @@ def multiply_leaves(
         GROUPED=runs is not None,
         TOKENS=own.tokens,
         ROWS=own.rows,
-        num_warps=own.warps,
+        num_warps=8 if leaf.code.kind == "signed" else own.warps,
     )
     if splits == 1:
         return y[0]

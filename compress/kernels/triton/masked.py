@@ -17,7 +17,7 @@ from compress.kernels.triton.fields import fields, small_float, stored_scale
 from compress.kernels.triton.launch import launch
 from compress.kernels.triton.layout import code_of, operands
 
-TILE_ROWS, TILE_COLUMNS = 64, 32
+TILE_ROWS, TILE_COLUMNS = 32, 32
 NOT_BY_PLACE = ("ternary", "q4_k", "q6_k")  # Their values can't be read one at a time.
 
 
@@ -102,5 +102,7 @@ class MaskedKernel(Kernel):
             TOKENS=tile,
             ROWS=TILE_ROWS,
             COLUMNS=TILE_COLUMNS,
+            num_warps=8,
+            num_stages=1,
         )
         return y.sum(0)

@@ -14,16 +14,16 @@ TILE_ROWS = 32
 
 @triton.jit
 def round_columns(
-    errors, feedback, params, count, rows,
+    errors, feedback, scales, count, rows,
     TYPE: tl.constexpr, TOP: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :]
     column = tl.arange(0, COLUMNS)[:, None]
     at, inside = column.to(tl.int64) * rows + row, (column < count) & (row < rows)
     tile = tl.load(errors + at, mask=inside, other=0)
-    scale = tl.load(params + row, mask=row < rows, other=1)
+    scale = tl.load(scales + row, mask=row < rows, other=1)
     if TYPE == "integer":
-        zero = tl.load(params + rows + row, mask=row < rows, other=0)
+        zero = tl.load(scales + rows + row, mask=row < rows, other=0)
     for index in range(count):
         values = tl.sum(tl.where(column == index, tile, 0), 0, keep_dims=True)
         ratios = tl.div_rn(values, scale)
