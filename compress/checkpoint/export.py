@@ -4,7 +4,7 @@ import copy
 import math
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ class Repacking:
     """How an export differs from the dense model."""
 
     # By a tensor's name: its new size, and a function for the tensors that take its place.
-    tensors: dict[str, tuple[int, Callable[[], Tensors]]] = field(default_factory=dict)
+    tensors: Mapping[str, tuple[int, Callable[[], Tensors]]] = field(default_factory=dict)
     added: Tensors = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
 

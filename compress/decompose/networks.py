@@ -122,6 +122,8 @@ class _Fit:
         rows, columns = outer[own].sum(0), with_ridge(inner[own].sum(0))
         sizes = rows.diagonal(dim1=1, dim2=2)
         sizes.copy_(with_ridge(sizes.flatten().diag()).diagonal().view_as(sizes))
+        if index == FIRST:  # A middle of low rank ignores some of its rows, which must stay put.
+            sizes += DRAG * sizes.max()
         inverse, (factors, pivots) = (
             torch.linalg.inv(rows) * copies,
             torch.linalg.lu_factor(columns),
@@ -131,18 +133,16 @@ class _Fit:
             return (matrices @ x.reshape(blocks, -1, x.shape[1])).flatten(-3, -2)
 
         def normal(x: torch.Tensor) -> torch.Tensor:
-            return (from_left(outer, x) @ inner.mT).sum(0).double()
+            return (from_left(outer, x) @ inner.mT).sum(0)
 
         x, drag = cores[index].double(), DRAG * sizes.reshape(-1, 1) * columns.diagonal()
         residual, direction, energy = target - normal(x), torch.zeros_like(x), torch.inf
-        if copies > 1:  # The steps only correct that residual, so they need less precision.
-            outer, inner = outer.float(), inner.float()
         for _ in range(STEPS if copies > 1 else 1):
             guess = torch.linalg.lu_solve(factors, pivots, from_left(inverse, residual), left=False)
             energy, last = float((guess * residual).sum()), energy
             direction = guess + energy / last * direction
             # Where the other cores are singular, this keeps the step from wandering.
-            change = normal(direction.to(inner)) + drag * direction
+            change = normal(direction) + drag * direction
             if not (curvature := float((direction * change).sum())) > 0:
                 break
             x, residual = x + energy / curvature * direction, residual - energy / curvature * change
@@ -172,5 +172,6 @@ class _Fit:
             target = torch.einsum(
                 "aqrbj,qsj->arbs", torch.einsum("iqr,aibj->aqrbj", last, pull), first
             )
-        terms = (side.flatten(0, 1).contiguous() for side in (outer, inner))
-        return _Terms(*terms, target.reshape(cores[index].shape), slice(None, None, len(outer) + 1))
+        own = slice(None, None, len(outer) + 1)
+        outer, inner = (side.flatten(0, 1).contiguous() for side in (outer, inner))
+        return _Terms(outer, inner, target.reshape(cores[index].shape), own)

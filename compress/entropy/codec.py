@@ -82,7 +82,8 @@ def code_widths(format: Format) -> dict[str, int]:
         prefix + name: getattr(leaf, "bits", 4)
         for prefix, leaf in format.leaves()
         for name in ("codes", "zeros")
-        if hasattr(leaf, "bits") or leaf.kind in ("nf4", "nvfp4", "mxfp4", "nested_integer")
+        if hasattr(leaf, "bits")
+        or leaf.kind in ("nf4", "iq4_nl", "nvfp4", "mxfp4", "nested_integer")
     }
 
 

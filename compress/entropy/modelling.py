@@ -14,11 +14,12 @@ from compress.entropy.container import Model
 from compress.kernels.cpu.extension import native
 
 SLOTS = 4096
-STEPS = (0.5, 0.25)  # In octaves. Finer levels fit better, and cost more to store.
+STEPS = (1.0, 0.5, 0.25)  # In octaves. Finer levels fit better, and cost more to store.
 MOST_CONTEXTS = 32
 FEWEST_FOR_LEVELS = 1 << 14
 LEAST_SAVING = 0.01  # A raw plane is quicker to read.
-TABLE_COST = 3e-4  # Each table crowds the CPU's cache, so it must save this share.
+# Each table crowds the CPU's cache, so it must save this share. Floats gain least by more.
+TABLE_COST, FLOAT_TABLE_COST = 3e-4, 4e-3
 NO_LEVELS = np.empty(0, np.int8)
 RAW = Model(np.empty((0, 256), np.uint16), NO_LEVELS, NO_LEVELS)
 
@@ -33,11 +34,12 @@ def choose_model(symbols: np.ndarray, dtype: torch.dtype, is_top: bool) -> Model
             count, rows, columns = _levels(*octaves, step)
             if count > 1:
                 candidates.append((_tally(symbols, count, rows, columns), rows, columns))
+    cost = FLOAT_TABLE_COST if dtype.is_floating_point else TABLE_COST
     best, least = RAW, (1 - LEAST_SAVING) * symbols.size
     for counts, rows, columns in candidates:
         model = Model(_normalised(counts), rows, columns)
         bits = (counts * np.log2(SLOTS / np.maximum(model.frequencies, 1))).sum()
-        size = bits / 8 * (1 + TABLE_COST * len(counts)) + len(zlib.compress(model.to_bytes()))
+        size = bits / 8 * (1 + cost * len(counts)) + len(zlib.compress(model.to_bytes()))
         if size < least:
             best, least = model, size
     return best

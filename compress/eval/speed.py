@@ -23,6 +23,7 @@ from compress.eval.dense import free_memory
 from compress.eval.records import Hardware, Score, Speed, hardware, versions
 from compress.eval.subjects import Name, Subject, open_subject
 from compress.eval.timing import Workload
+from compress.models.kinds import no_language_model
 from compress.models.source import context_length
 
 EXPANDED = "transformers unpacks {}, so its speed and memory here are not those of its own engine."
@@ -50,6 +51,8 @@ def bench(model: Name, baseline: Name | None, workloads: Sequence[Workload]) -> 
     first = workloads[0]
     check_spec(first.kv)
     subjects = [subject := open_subject(model, first.trust_remote_code)]
+    if not subject.continues_text():
+        raise no_language_model(subject.name)
     longest = context_length(subject.config())
     if longest and any(work.prompt_tokens + work.new_tokens > longest for work in workloads):
         raise CompressError(

@@ -1,5 +1,7 @@
 """Which class a model is, and what it takes as input."""
 
+from typing import Any
+
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -60,6 +62,10 @@ def continues_text(model: PreTrainedModel) -> bool:
     )
 
 
+def no_language_model(name: object) -> CompressError:
+    return CompressError(f"{name} is no causal language model: run it with compress.load instead")
+
+
 def has_two_stacks(model: PreTrainedModel) -> bool:
     is_decoder_alone = type(model).__name__.endswith("ForCausalLM")
     return bool(getattr(model.config, "is_encoder_decoder", False)) and not is_decoder_alone
@@ -71,8 +77,11 @@ def probe_inputs(model: PreTrainedModel) -> Tensors:
     ids = torch.zeros(1, PROBE_TOKENS, dtype=torch.long)
     if kind == IMAGES:
         config = getattr(config, "encoder", config)
-        side = getattr(config, "image_size", 224)
-        shape = [getattr(config, "num_channels", 3), *([side] * 2 if type(side) is int else side)]
+        side: Any = getattr(config, "image_size", 224)
+        shape = [
+            getattr(config, "num_channels", 3),
+            *([side] * 2 if isinstance(side, int) else side),
+        ]
     elif name == "input_features":
         shape = [
             getattr(config, "num_mel_bins", 80),

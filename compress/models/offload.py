@@ -12,11 +12,11 @@ AHEAD = 12  # Tensors, which is a few projections.
 
 def read_ahead(model: nn.Module) -> None:
     """Stands between accelerate's hooks and the weights that they fetch."""
-    hooks: dict[str, Any] = {
+    found: dict[str, Any] = {n: getattr(m, "_hf_hook", None) for n, m in model.named_modules()}
+    hooks = {
         name: hook
-        for name, module in model.named_modules()
-        if getattr(hook := getattr(module, "_hf_hook", None), "offload", False)
-        and hasattr(hook.weights_map, "dataset")
+        for name, hook in found.items()
+        if getattr(hook, "offload", False) and hasattr(hook.weights_map, "dataset")
     }
     if not hooks:
         return
@@ -48,9 +48,9 @@ class ReadAhead(Mapping[str, torch.Tensor]):
             return self._weights[key]
         coming, first, count = self._coming, self._places[key], len(self._order)
         wanted = dict.fromkeys(self._order[(first + step) % count] for step in range(AHEAD + 1))
-        started = {n: coming.pop(n, None) or self._thread.submit(self._read, n) for n in wanted}
-        for passed in list(coming.values()):  # Such as experts that no token chose.
-            passed.cancel()
+        started = {n: coming.get(n) or self._thread.submit(self._read, n) for n in wanted}
+        for passed in coming.keys() - wanted:  # Such as experts that no token chose.
+            coming[passed].cancel()
         own, self._coming = started.pop(key), started
         return own.result()
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,11 +25,12 @@ TOWERS = "vision|visual|image|audio"  # In the names of what text never reaches.
 def is_projection(module: nn.Module) -> bool:
     if type(module).forward in (nn.Linear.forward, Conv1D.forward):
         return True
-    return isinstance(module, nn.Linear) and _only_multiplies(type(module))
+    kind: Any = type(module)
+    return isinstance(module, nn.Linear) and _only_multiplies(kind)
 
 
 @cache
-def _only_multiplies(kind: type[nn.Linear]) -> bool:
+def _only_multiplies(kind: Any) -> bool:
     """A subclass with its own forward may do anything, such as routing."""
     if kind.__init__ is not nn.Linear.__init__:
         return False

@@ -175,7 +175,8 @@ def treatments(
             model.dtype_of(f"{name}.weight"),
             quantize.get(name),
             sparse.get(name),
-            *factors.get(name, (None, None)),
+            decomposition=factors[name][0] if name in factors else None,
+            factors=factors[name][1] if name in factors else None,
             stores_scales=recipe.export_to is None,
         )
         for name in (*candidates, *ends)

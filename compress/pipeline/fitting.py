@@ -40,8 +40,9 @@ class Fitting:
 
     def use(self, survey: Survey | None) -> None:
         self._survey = survey
+        figures = survey.figures if survey else {}
         self._options = {
-            first: _summed([self.menu.options(n, survey and survey.figures[n]) for n in names])
+            first: _summed([self.menu.options(n, figures.get(n)) for n in names])
             for first, names in self._sets.items()
         }
         if not self._options:

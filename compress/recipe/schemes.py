@@ -145,8 +145,8 @@ def _gguf_schemes() -> Iterator[Scheme]:
     q4_k = partial(gguf, build=partial(_k_quant, Q4K, 5), group_size=32, embedding_bits=6)
     yield q4_k("Q4_K", summary="GGUF: INT4 with 6-bit scales and offsets")
     yield q4_k("Q4_K_M", summary="GGUF: Q4_K, with some matrices in Q6_K", wider="Q6_K")
-    build, summary = partial(_k_quant, Q6K, 8), "GGUF: INT6 with 8-bit scales"
-    yield gguf("Q6_K", build, summary, group_size=16, embedding_bits=6)
+    summary = "GGUF: INT6 with 8-bit scales"
+    yield gguf("Q6_K", partial(_k_quant, Q6K, 8), summary, group_size=16, embedding_bits=6)
 
 
 def _k_quant(kind: Callable[..., KQuant], other_bits: int, rows: int, columns: int) -> Format:

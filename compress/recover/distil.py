@@ -24,7 +24,7 @@ from compress.recover.student import Opened, Student
 
 RATE_AT_UNIT_KL = 4e-3
 BLOCKS_SHARE = 0.15  # Of the time, at most.
-CHECKS = 4
+CHECKS = 8
 WARM_UP = 0.05
 BYTES_A_TRAINED_VALUE = 24
 

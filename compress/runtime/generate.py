@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.generation import GenerationMode
 
 from compress.display import log
-from compress.errors import CompressError
+from compress.errors import CompressError, first_line
 from compress.kernels.cpu.extension import HUGE_PAGE, on_huge_pages
 from compress.kv import PackedCache
 from compress.models.kinds import continues_text
@@ -46,6 +46,8 @@ def accelerate_generate(model: PreTrainedModel, new_cache: NewCache | None = Non
 
 def why_not_native(model: PreTrainedModel) -> str | None:
     """The reason why `generate` runs module by module, if it does."""
+    if not continues_text(model):
+        return "it is no causal language model"
     generate = model.generate if isinstance(model.generate, Generate) else Generate(model)
     engine = generate.engine()
     return engine if isinstance(engine, str) else None
@@ -123,6 +125,11 @@ def _graphs_for(model: PreTrainedModel) -> Any:
         graphs.confirm(model)
     except NotCovered as reason:
         log.info("Decoding runs module by module: %s.", reason)
+        return None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # From a compiler or a driver. The modules may well still run.
+        log.warning("Decoding runs module by module, as no graph was made: %s.", first_line(error))
         return None
     return graphs
 

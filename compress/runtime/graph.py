@@ -68,7 +68,8 @@ class GraphEngine(Description):
 
         @wraps(model.forward)
         def forward(*args: Any, **arguments: Any) -> Any:
-            ids, cache = arguments.get("input_ids"), arguments.get(CACHE)
+            ids: Any = arguments.get("input_ids")
+            cache: Any = arguments.get(CACHE)
             is_step = ids is not None and ids.shape[1] == 1 and is_plain(cache) and not args
             is_whole = model.config.num_hidden_layers == self.blocks
             if not (is_step and is_whole and understood(arguments) and cache.get_seq_length()):
@@ -117,7 +118,7 @@ class GraphMemory(Memory):
         positions: torch.Tensor | None,
         mask: torch.Tensor | None,
     ) -> torch.Tensor:
-        """Logits [sequences, 1, vocabulary]. Nothing here waits for the GPU."""
+        """Logits [sequences, 1, vocabulary]."""
         if not self._shows_in(cache):  # After the prompt, or as beams are reordered.
             self._check_fits(cache)
             self.length = 0
@@ -126,13 +127,14 @@ class GraphMemory(Memory):
         self.reserve(1)
         positions = torch.full_like(ids, self.length) if positions is None else positions
         rotations = self._engine.rotations(positions.expand(len(ids), 1))
+        embedded = self._engine.decoder.embedding.decoded_rows(ids[:, 0]).contiguous()
         if is_first := self._context is None:
             visible = ids.new_ones((len(ids), self.buffers[0].shape[3]), dtype=torch.uint8)
-            fixed = ids.new_empty(len(ids)), rotations.contiguous(), visible, ids.new_empty(1)
+            fixed = embedded, rotations.contiguous(), visible, ids.new_empty(1)
             self._context = Context(*fixed, self.buffers)
         context = self._context
         assert context is not None
-        context.ids.copy_(ids[:, 0])
+        context.embedded.copy_(embedded)
         context.rotations.copy_(rotations)
         context.slot.fill_(self.length)
         if mask is not None:
@@ -149,7 +151,7 @@ class GraphMemory(Memory):
 
 
 def _captured(decoder: Decoder, context: Context) -> Callable[[], torch.Tensor]:
-    device = context.ids.device
+    device = context.embedded.device
     with torch.cuda.device(device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())

@@ -16,6 +16,7 @@ from compress.errors import CompressError, first_line
 from compress.kv import PackedCache
 from compress.models import hub
 from compress.models.device import choose_device
+from compress.models.kinds import continues_text, no_language_model
 from compress.models.replay import CACHE
 from compress.models.source import longest_prompt
 from compress.runtime.generate import accelerate_generate, why_not_native
@@ -49,6 +50,8 @@ class Speaker:
         tokenizer: PreTrainedTokenizerBase,
         draft: PreTrainedModel | None = None,
     ) -> None:
+        if not continues_text(model):
+            raise no_language_model(type(model).__name__)
         self.model, self.tokenizer, self.draft = model, tokenizer, draft
         self.context = longest_prompt(model.config) or CONTEXT_IF_UNSTATED
         packed = getattr(model.generate, "new_cache", None)

@@ -29,7 +29,7 @@ def path(report, tmp_path_factory):
     model.layer_errors = {f"a.1.{MARKUP}": 0.5} | model.layer_errors
     for score, decode in ((original, 10), (model, 40)):
         figures = dict.fromkeys(Speed.model_fields, 1) | {"decode": decode}
-        score.speed = [Speed(**figures | {"spread": dict.fromkeys(figures, (1, 1))})]
+        score.speed = [Speed(**figures | {"kv": None, "spread": dict.fromkeys(figures, (1, 1))})]
     compress.compare(shown, html=(path := tmp_path_factory.mktemp("page") / "report.html"))
     return path
 

@@ -163,3 +163,11 @@ def test_a_hybrid_keeps_its_recurrent_layers(family, settings, tmp_path, out):
     assert packed.generate(tiny.ids(), **options).equal(
         packed.generate(tiny.ids(), use_cache=False, **options)
     )
+
+
+def test_commands_for_language_models_say_so(cli, tmp_path, out):
+    compress.run(saved("classifier", tmp_path)[0], out)
+    assert cli("inspect", out, "--verify")[0] == 0
+    for command in (("generate", out, "a"), ("bench", out)):
+        status, _, error = cli(*command)
+        assert (status, "no causal language model" in error) == (2, True)

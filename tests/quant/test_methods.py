@@ -146,7 +146,7 @@ def test_a_mix_of_all_formats_gives_the_same_logits_in_a_fresh_process(tmp_path,
     parts = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj".split()  # noqa: SIM905
     for index, step in enumerate(steps):
         step["targets"] = f"layers.{index // 7}.*.{parts[index % 7]}"
-    source = tiny.save(tmp_path / "source", tiny.model(num_hidden_layers=7))
+    source = tiny.save(tmp_path / "source", tiny.model(num_hidden_layers=-(-len(steps) // 7)))
     compress.run(source, out, recipe={"steps": steps}, **tiny.calibration())
     script = (
         "import compress, json, sys, torch;"
@@ -182,7 +182,10 @@ def test_what_does_not_go_together_is_refused_with_the_choices(cli, source, out,
 def test_the_list_has_every_scheme_and_method(cli):
     listed = json.loads(cli("list", "--json")[1])
     schemes, methods = ({e["name"]: e for e in listed[key]} for key in ("schemes", "methods"))
-    assert (sorted(schemes), sorted(methods)) == (ALL_SCHEMES, sorted(NAMED))
+    assert (sorted(schemes), sorted(methods)) == (
+        ALL_SCHEMES,
+        sorted([*NAMED, "bitstack", "ecq", "ecq-rtn"]),
+    )
     assert schemes["NVFP4"]["bits_per_weight"] == 4.5
     assert [name for name, entry in schemes.items() if entry["needs_data"]] == ["FP8", "NVFP4"]
     assert all(entry["default_scheme"] in entry["schemes"] for entry in methods.values())

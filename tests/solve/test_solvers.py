@@ -3,7 +3,7 @@ import torch
 from weights import random_matrix, rounded
 
 from compress.formats import Integer
-from compress.solve import METHODS, Problem, Statistics
+from compress.solve import METHODS, Layout, Problem, Statistics
 from compress.solve.sweep import sweep
 
 
@@ -71,9 +71,12 @@ def test_identical_tokens_and_a_dead_channel(method):
     x[:, 3] = 0
     matrix, solver = random_matrix(16, 64), METHODS[method]
     problem = posed(matrix, x)
-    weight = solver.solve(
-        problem, Integer(rows=16, columns=64, group_size=32, bits=4), solver.options()
-    )
+    format = Integer(rows=16, columns=64, group_size=32, bits=4)
+    # A coder's tables take about two bits for each of so few weights.
+    options = solver.options(**{"bits": 6} if "ecq" in method else {})
+    if method == "bitstack":
+        format = solver.layout(Layout(format), options).leaf
+    weight = solver.solve(problem, format, options)
     assert (weight.decode() - matrix).norm() < 0.2 * matrix.norm()
     assert "damping" in problem.notes[0]
 

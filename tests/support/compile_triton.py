@@ -63,7 +63,7 @@ def step():
     block = Block(*products, wide, narrow, narrow, wide, wide, wide, "silu", 0, 64, 0.1, 0.0)
     slot, visible = torch.zeros(1, dtype=torch.long), torch.ones(1, 1024, dtype=torch.uint8)
     caches = [torch.zeros(2, 1, 1, 1024, 128, dtype=BF16)]
-    context = Context(slot, torch.zeros(1, 1, 2, 64), visible, slot, caches)
+    context = Context(torch.zeros(1, 512), torch.zeros(1, 1, 2, 64), visible, slot, caches)
     Decoder(dense(64, 512), 1.0, [block], wide, head, 128).step(context)
 
 

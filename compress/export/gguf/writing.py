@@ -101,8 +101,8 @@ def _write(path: Path, architecture: str, settings: dict[str, Any], tensors: lis
     usual = Counter(t.type for t in tensors if len(t.shape) > 1).most_common(1)[0][0]
     names = {"F32": "ALL_F32", "Q4_K": "MOSTLY_Q4_K_M"}
     writer.add_file_type(gguf.LlamaFileType[names.get(usual, f"MOSTLY_{usual}")])
-    adders = {str: writer.add_string, bool: writer.add_bool, int: writer.add_uint32}
-    adders |= {float: writer.add_float32, list: writer.add_array}
+    adders: dict[type, Any] = {str: writer.add_string, bool: writer.add_bool}
+    adders |= {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
     for key, value in settings.items():
         adders[type(value)](key, value)
     for tensor in tensors:

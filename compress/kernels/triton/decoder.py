@@ -51,7 +51,7 @@ class Block:
 
 
 class Context(NamedTuple):
-    ids: torch.Tensor  # [sequences]
+    embedded: torch.Tensor  # FP32 [sequences, width]. Some formats can't be looked up in a graph.
     rotations: torch.Tensor  # FP32 [tables, sequences, (cos, sin), half]
     visible: torch.Tensor  # Bytes [sequences, capacity]
     slot: torch.Tensor  # [1]
@@ -74,7 +74,7 @@ class Decoder:
     def step(self, context: Context) -> torch.Tensor:
         """The logits. The residual stream is FP32, and products take the cache's dtype."""
         hidden, dtype = (
-            self.embedding.decoded_rows(context.ids) * self.gain,
+            context.embedded * self.gain,
             context.caches[0].dtype,
         )
         added, after = None, None

@@ -2,9 +2,9 @@
 """The product that all leaves share on a GPU.
 
 Up to 64 tokens are bound by reading the codes, so the inner dimension is split until every
-multiprocessor has work. The weights are the tensor cores' left operand, so that one token needs only
-the narrowest right one. Long prompts are bound by arithmetic: a slab of rows is
-decoded, and meets cuBLAS. Where both sides are bytes, they stay bytes in every regime.
+multiprocessor has work. The weights are the tensor cores' left operand, so one token needs only the
+narrowest right one. Long prompts are bound by arithmetic: a slab of rows is decoded, and meets
+cuBLAS. Where both sides are bytes, they stay bytes in every regime.
 
 Sums are in FP32, or in INT32 for integers. Offsets are 64 bits wide.
 """
