@@ -31,7 +31,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const Isa* const* isas = supported_isas();
   use_isa(isas[input.ConsumeBool() && isas[1] ? 1 : 0]->name);
   const Fields fields{input.ConsumeIntegralInRange(1, 160), input.ConsumeIntegralInRange(1, 40) * 8,
-                      input.PickValueInArray({1, 2, 3, 4, 5, 6, 7, 8, 16, 32}), input.ConsumeBool()};
+                      input.PickValueInArray({1, 2, 3, 4, 5, 6, 7, 8, 16, 32}),
+                      input.ConsumeBool()};
   const int64_t chunk_rows = input.ConsumeIntegralInRange<int64_t>(1, 2 * fields.rows);
 
   Contexts contexts{input.ConsumeIntegralInRange(0, 3), {}, {}};

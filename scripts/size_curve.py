@@ -42,13 +42,23 @@ def draw(points: list[Point], path: Path) -> None:
         own = [point for point in points if point["model"] == model]
         for series in dict.fromkeys(point["series"] for point in own):
             pairs = sorted((float(p["MB"]), float(p["KL"])) for p in own if p["series"] == series)
-            panel.plot(*zip(*pairs, strict=True), marker="o", label=series)
+            is_curve = all(
+                not point["made by"].endswith(".gguf") for point in own if point["series"] == series
+            )
+            panel.plot(*zip(*pairs, strict=True), "o-" if is_curve else "s", label=series)
+        for point in (point for point in own if point["made by"].endswith(".gguf")):
+            place = float(point["MB"]), float(point["KL"])
+            panel.annotate(
+                Path(point["made by"]).stem, place, (-7, -3), textcoords="offset points", ha="right"
+            )
         panel.set(title=model, xlabel="MB on disk", ylabel="KL from the original", yscale="log")
         panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter("{x:g}")
         panel.yaxis.set_minor_formatter(ticker.NullFormatter())
         panel.grid(alpha=0.3)
-        panel.legend()
+        panel.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3, frameon=False, columnspacing=1
+        )
     figure.savefig(path, bbox_inches="tight", metadata={"Date": None, "Creator": None})
 
 

@@ -27,7 +27,8 @@ uint8_t* random_bytes(int64_t count) {
   return reinterpret_cast<uint8_t*>(memory);
 }
 
-// For each four inputs, their 16 signed sums, rounded to bytes about 128 with a step for each group.
+// For each four inputs, their 16 signed sums, rounded to bytes about 128 with a step for each
+// group.
 struct Tables {
   alignas(64) uint8_t sums[kColumns * 4];
   float steps[kColumns / kGroup] = {};

@@ -35,7 +35,9 @@ def _only_multiplies(kind: Any) -> bool:
     if kind.__init__ is not nn.Linear.__init__:
         return False
     with torch.random.fork_rng(), torch.device("cpu"), torch.no_grad():
-        probe, x = kind(3, 4, dtype=torch.float32), 1e3 * torch.randn(1, 2, 3)
+        probe, x = kind(3, 4, dtype=torch.float32), 1e3 * torch.randn(1, 2, 3, dtype=torch.float32)
+        probe.weight.normal_()  # While a model loads, initialisation is switched off.
+        probe.bias.normal_()
         try:
             return bool(probe(x).allclose(nn.Linear.forward(probe, x), atol=1e-2))
         except FAILURES:

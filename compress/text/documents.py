@@ -102,6 +102,8 @@ def _document(row: Any, tokenizer: PreTrainedTokenizerBase) -> Document | None:
     fields = {str(key).strip().lower(): value for key, value in row.items()}
     if messages := fields.get("messages"):
         return _chat(json.loads(messages) if isinstance(messages, str) else messages, tokenizer)
+    if "sentence" in fields:  # As in GLUE.
+        fields.setdefault("text", fields["sentence"])
     if "text" in fields:
         if not isinstance(fields["text"], str | None):
             raise ValueError("its `text` is not a string")

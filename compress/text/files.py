@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from compress.errors import CompressError, first_line
 
-COLUMNS = ("text", "messages")
+COLUMNS = ("text", "messages", "sentence")
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20  # Lines. Above the header there may be a title.
 TEXT_PIECE = 1 << 24  # Characters. A text file is read in pieces, as it may be of any size.

@@ -107,7 +107,6 @@ def _texts(
         fields = (
             {str(k).strip().lower(): v for k, v in row.items()} if isinstance(row, Mapping) else {}
         )
-        row = {"text": fields["sentence"]} if "sentence" in fields and "text" not in fields else row
         document, label = document_of(row, number, source, tokenizer), fields.get("label")
         if isinstance(document, str):
             options = {"truncation": True, "max_length": longest, "return_overflowing_tokens": True}

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 import compress
 from compress.checkpoint.export import export_dense
 from compress.models.packed import PackedModule
+from compress.models.structure import _only_multiplies
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -81,3 +82,12 @@ def test_activations_past_the_range_of_fp16(tmp_path, out):
     source = tiny.save(tmp_path / "source", original)
     compress.run(source, out, scheme="W8A16", **tiny.calibration())
     assert tiny.relative_error(tiny.logits(compress.load(out)), expected) < 0.1
+
+
+@pytest.mark.parametrize("family", ["falcon", "bert", "xlm-roberta"])
+def test_subclassed_layers_and_tied_heads_with_a_bias(family, tmp_path, out):
+    original = tiny.model(family, is_decoder=True)
+    source = tiny.save(tmp_path / "source", original)
+    assert compress.run(source, out, scheme="W8A16", **tiny.calibration()).report.coverage > 0.6
+    _only_multiplies.cache_clear()  # As in a fresh process.
+    assert tiny.typical_error(compress.load(out), original) < 0.05

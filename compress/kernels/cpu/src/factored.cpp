@@ -78,7 +78,8 @@ void NetworkLinear::multiply(const float* x, int64_t tokens, float* y, int64_t y
     for (int k = 0; k < 3; ++k) {
       const Linear& core = *cores_[k];
       if (k)
-        swap_axes(out.data, count, copies_[k - 1], copies_[k], core.columns / copies_[k - 1], in.data);
+        swap_axes(out.data, count, copies_[k - 1], copies_[k], core.columns / copies_[k - 1],
+                  in.data);
       core.multiply(k ? in.data : x + start * columns, count * copies_[k], out.data, core.rows,
                     threads);
     }

@@ -20,7 +20,8 @@ void spread_row(const float* values, const uint8_t* bitmap, int64_t columns, flo
     store(out + column, spread(load<Words>(values), marks));
     values += __builtin_popcount(marks);
   }
-  for (; column < columns; ++column) out[column] = bitmap[column / 8] >> column % 8 & 1 ? *values++ : 0;
+  for (; column < columns; ++column)
+    out[column] = bitmap[column / 8] >> column % 8 & 1 ? *values++ : 0;
 }
 
 // By four marks: the place of the first that is set, and two bits up, that of the second.
@@ -56,7 +57,8 @@ void add_signed_row(const SignedRow& level, int64_t columns, float* out) {
   for (; column + kLanes <= columns; column += kLanes) {
     Floats size{};
     for (int k = 0; k < level.rank; ++k)
-      size += widen(level.left[k]) * (Floats)(load_shorts(level.right + k * columns + column) << 16);
+      size +=
+          widen(level.left[k]) * (Floats)(load_shorts(level.right + k * columns + column) << 16);
     const Words signs = splat<Words>(marks_at(level.signs, column)) >> lane_numbers() << 31;
     store(out + column, load<Floats>(out + column) + (Floats)((Words)size ^ signs));
   }

@@ -18,7 +18,8 @@ class ScatteredLinear : public Linear {
     entries_.reserve(count);
     for (int64_t at = 0; at < count; ++at) {
       require(places[at] > (at ? places[at - 1] : -1) && places[at] < rows * columns, "bad place");
-      entries_.push_back({int32_t(places[at] / columns), int32_t(places[at] % columns), values[at]});
+      entries_.push_back(
+          {int32_t(places[at] / columns), int32_t(places[at] % columns), values[at]});
     }
   }
 
@@ -35,7 +36,8 @@ class ScatteredLinear : public Linear {
     std::fill_n(values, columns, 0.0f);
     auto entry = std::partition_point(entries_.begin(), entries_.end(),
                                       [&](const Entry& e) { return e.row < row; });
-    for (; entry != entries_.end() && entry->row == row; ++entry) values[entry->column] = entry->value;
+    for (; entry != entries_.end() && entry->row == row; ++entry)
+      values[entry->column] = entry->value;
   }
 
  private:

@@ -205,12 +205,13 @@ ALWAYS_INLINE Floats pick_of_four(const float* from, Words place) {
   return _mm512_permutex2var_ps(load<Floats>(from), (__m512i)index, load<Floats>(from + kLanes));
 #elif defined(__AVX2__)
   // Permutes that cross the middle of a vector are several times as slow on AMD's CPUs.
-  return _mm256_blend_ps(_mm256_permutevar_ps(_mm256_loadu2_m128(from + 8, from), (__m256i)place),
-                         _mm256_permutevar_ps(_mm256_loadu2_m128(from + 12, from + 4), (__m256i)place),
-                         0xCC);
+  return _mm256_blend_ps(
+      _mm256_permutevar_ps(_mm256_loadu2_m128(from + 8, from), (__m256i)place),
+      _mm256_permutevar_ps(_mm256_loadu2_m128(from + 12, from + 4), (__m256i)place), 0xCC);
 #else
   Floats result;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = from[lane / 2 * 4 + place[lane] % 4];
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] =
+      from[lane / 2 * 4 + place[lane] % 4];
   return result;
 #endif
 }

@@ -42,7 +42,8 @@ ALWAYS_INLINE void prefetch_start(const Head& head, const Page& page, int rows) 
   for (const Rows* own : {&page.keys, &page.values}) {
     prefetch(own->codes + start * own->row_bytes, rows * own->row_bytes);
     if (own->scales) prefetch(own->scales + start * own->groups, 4 * rows);
-    if (own->channel_offsets) prefetch(own->channel_offsets + head.number * head.width, 2 * head.width);
+    if (own->channel_offsets)
+      prefetch(own->channel_offsets + head.number * head.width, 2 * head.width);
   }
 }
 
@@ -171,8 +172,8 @@ ALWAYS_INLINE Floats score(const Reader& read, const float* query, const uint8_t
     __builtin_prefetch(keys + kSpanKeys * row_bytes + i, 0, 2);
   Floats products[kLanes] = {};
   for (int i = 0; i < width; i += kLanes)
-    UNROLL for (int key = 0; key < kLanes; ++key)
-      products[key] += load<Floats>(query + i) * read(keys + smaller(key, count - 1) * row_bytes, i);
+    UNROLL for (int key = 0; key < kLanes; ++key) products[key] +=
+        load<Floats>(query + i) * read(keys + smaller(key, count - 1) * row_bytes, i);
   return sums_of(products);
 }
 

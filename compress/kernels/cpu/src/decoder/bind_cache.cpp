@@ -101,8 +101,9 @@ void init_layer(OwningLayerCache* self, Array<uint8_t, 5> exact, CacheType type,
   }
   if (bases) {
     layer.bases = bases->data(), layer.basis_heads = bases->shape(1);
-    require(width % 16 == 0 && has_shape(*bases, 3, layer.basis_heads == 1 ? 1 : heads, width, width),
-            "the bases have the wrong shape");
+    require(
+        width % 16 == 0 && has_shape(*bases, 3, layer.basis_heads == 1 ? 1 : heads, width, width),
+        "the bases have the wrong shape");
   }
   if (queries) {
     layer.queries = queries->data();

@@ -20,7 +20,7 @@ struct Rows {
   const float* levels = nullptr;  // [heads, 16], which repeat after 2^bits.
   int groups = 1;
   const uint16_t *scales = nullptr, *offsets = nullptr;                  // [rows, groups]
-  const uint8_t* exponents = nullptr;                                    // Scales, as powers of two.
+  const uint8_t* exponents = nullptr;  // Scales, as powers of two.
   const uint16_t *channel_scales = nullptr, *channel_offsets = nullptr;  // [heads, width]
   const uint8_t* byte_levels = nullptr;  // The levels as INT8, if they are whole numbers.
 };

@@ -68,7 +68,8 @@ ALWAYS_INLINE Words codes_at(const uint8_t* row, unsigned column) {
   const Words place = lane_numbers() + (kLanes < 16 ? column % 16 : 0);
   if constexpr (Bits <= 2)
     return splat<Words>(Bits == 1 ? load<uint16_t>(bytes) : load<uint32_t>(bytes)) >> place * Bits;
-  Words words = splat<Words>(load<uint32_t>(bytes + (kLanes < 16 ? column / 8 % 2 * kLastWord : 0)));
+  Words words =
+      splat<Words>(load<uint32_t>(bytes + (kLanes < 16 ? column / 8 % 2 * kLastWord : 0)));
   if (kLanes == 16) words = place < 8 ? words : splat<Words>(load<uint32_t>(bytes + kLastWord));
   return words >> (place * Bits - place / 8 * 8 * kLastWord);
 }
@@ -140,8 +141,9 @@ void widen_sparse(const uint8_t* row, int64_t row_bytes, int width, float* out) 
 void scale_rows(const Rows& rows, int64_t first, int count, int width, float* out) {
   const int size = width / rows.groups;
   for (int64_t group = first * rows.groups; group < (first + count) * rows.groups; ++group) {
-    const Floats scale = rows.exponents ? (Floats)splat<Words>(uint32_t(rows.exponents[group]) << 23)
-                                        : splat_half(rows.scales + group);
+    const Floats scale = rows.exponents
+                             ? (Floats)splat<Words>(uint32_t(rows.exponents[group]) << 23)
+                             : splat_half(rows.scales + group);
     const Floats offset = rows.offsets ? splat_half(rows.offsets + group) : Floats{};
     for (int i = 0; i < size; i += kLanes, out += kLanes)
       store(out, load<Floats>(out) * scale + offset);

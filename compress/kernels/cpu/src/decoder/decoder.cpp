@@ -88,8 +88,9 @@ Decoder::Decoder(const Linear& embedding, float gain, std::vector<Block> blocks_
   require(!blocks.empty() && fits(norm, width) && head.columns == width, "the head does not fit");
   for (const Block& b : blocks) {
     const int64_t keys = int64_t(key_heads(b)) * head_width;
-    require(keys > 0 && b.qkv.columns == width && b.out.rows == width && b.out.columns % keys == 0 &&
-                b.qkv.rows == b.out.columns + 2 * keys && b.window > 0 && b.rotation >= 0,
+    require(keys > 0 && b.qkv.columns == width && b.out.rows == width &&
+                b.out.columns % keys == 0 && b.qkv.rows == b.out.columns + 2 * keys &&
+                b.window > 0 && b.rotation >= 0,
             "the attention's shapes do not fit");
     require(b.gate_up.columns == width && b.gate_up.rows == 2 * b.down.columns &&
                 b.down.rows == width,

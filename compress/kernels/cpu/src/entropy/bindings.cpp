@@ -23,7 +23,8 @@ void split(const Fields& fields, Array<const uint8_t, 2> data, Array<uint8_t, 3>
 void tally(const Contexts& contexts, Array<const uint8_t, 2> symbols, Array<int64_t, 2> counts) {
   const Fields fields{int64_t(symbols.shape(0)), int64_t(symbols.shape(1)), 8, false};
   contexts.check(fields);
-  require(contexts.count && has_shape(counts, contexts.count, 256), "the counts have the wrong shape");
+  require(contexts.count && has_shape(counts, contexts.count, 256),
+          "the counts have the wrong shape");
   nb::gil_scoped_release unlocked;
   contexts.tally(symbols.data(), fields.rows, fields.columns, counts.data());
 }

@@ -22,7 +22,8 @@ template <class Word>
 void split_words(const uint8_t* data, int64_t count, int turn, uint8_t* __restrict symbols) {
   for (size_t plane = 0; plane < sizeof(Word); ++plane)
     for (int64_t i = 0; i < count; ++i)
-      symbols[plane * count + i] = std::rotl(load<Word>(data + i * sizeof(Word)), turn) >> 8 * plane;
+      symbols[plane * count + i] =
+          std::rotl(load<Word>(data + i * sizeof(Word)), turn) >> 8 * plane;
 }
 
 template <class Word, int Turn>
@@ -31,7 +32,8 @@ void join_words(const uint8_t* const* given, int64_t count, uint8_t* __restrict 
   std::copy_n(given, sizeof(Word), planes);
   for (int64_t i = 0; i < count; ++i) {
     Word word = 0;
-    for (size_t plane = 0; plane < sizeof(Word); ++plane) word |= Word(planes[plane][i]) << 8 * plane;
+    for (size_t plane = 0; plane < sizeof(Word); ++plane)
+      word |= Word(planes[plane][i]) << 8 * plane;
     store(data + i * sizeof(Word), Turn ? Word(word >> 1 | word << (8 * sizeof(Word) - 1)) : word);
   }
 }
@@ -57,15 +59,19 @@ void Fields::split(const uint8_t* data, int64_t count, uint8_t* symbols) const {
 
 void Fields::join(const uint8_t* const* planes, int64_t count, uint8_t* data) const {
   const int64_t all = count * columns;
-  if (bits == 32) return (rotated ? join_words<uint32_t, 1> : join_words<uint32_t, 0>)(planes, all, data);
-  if (bits == 16) return (rotated ? join_words<uint16_t, 1> : join_words<uint16_t, 0>)(planes, all, data);
+  if (bits == 32)
+    return (rotated ? join_words<uint32_t, 1> : join_words<uint32_t, 0>)(planes, all, data);
+  if (bits == 16)
+    return (rotated ? join_words<uint16_t, 1> : join_words<uint16_t, 0>)(planes, all, data);
   if (bits == 8) return void(std::copy_n(planes[0], all, data));
   with_constant<1, 7>(bits, [&, width = columns]<int Bits>(Constant<Bits>) {
     for (const uint8_t* row = planes[0]; row < planes[0] + all; row += width)
       for (int64_t first = 0; first < width; first += 8) {
         const int fields = smaller(8, width - first), size = divide_up(fields * Bits, 8);
         uint64_t packed = 0;
-        const auto add = [&](int i) { packed |= uint64_t(row[first + i] % (1 << Bits)) << i * Bits; };
+        const auto add = [&](int i) {
+          packed |= uint64_t(row[first + i] % (1 << Bits)) << i * Bits;
+        };
         if (fields == 8) {
           for (int i = 0; i < 8; ++i) add(i);
           memcpy(data, &packed, Bits);
@@ -85,7 +91,8 @@ void Contexts::check(const Fields& fields) const {
           "its levels do not fit its shape");
 }
 
-void Contexts::fill(int64_t first_row, int64_t rows, int64_t columns, uint8_t* __restrict out) const {
+void Contexts::fill(int64_t first_row, int64_t rows, int64_t columns,
+                    uint8_t* __restrict out) const {
   if (count <= 1) return void(std::fill_n(out, rows * columns, 0));
   const int8_t* across = column_levels.data();
   const int16_t last = count - 1;
@@ -159,7 +166,8 @@ const uint8_t* PlaneCoder::decode(ByteSpan stream, int64_t first_row, int64_t ro
     uint32_t& state = reader.states[i & (lanes - 1)];
     const uint32_t slot = slots_[room[i] * kAnsSlots + state % kAnsSlots];
     room[i] = slot;
-    state = ((slot >> kFrequencyShift) % kAnsSlots + 1) * (state >> kAnsBits) + (slot >> kPlaceShift);
+    state =
+        ((slot >> kFrequencyShift) % kAnsSlots + 1) * (state >> kAnsBits) + (slot >> kPlaceShift);
     if (state >= kAnsLow) continue;
     if (reader.end - reader.next < 2) return nullptr;
     state = state << 16 | load<uint16_t>(reader.next);
@@ -186,7 +194,8 @@ void decode_fields(const std::vector<const PlaneCoder*>& coders, int64_t chunk_r
   for (const PlaneCoder* coder : coders)
     require(coder->fields.rows == fields.rows && coder->fields.columns == fields.columns,
             "its planes differ");
-  require(chunk_rows > 0 && chunk_rows <= kLargestChunk / fields.columns, "its chunks are too large");
+  require(chunk_rows > 0 && chunk_rows <= kLargestChunk / fields.columns,
+          "its chunks are too large");
   const int64_t chunks = divide_up(fields.rows, chunk_rows);
   require(int64_t(coders.size()) == planes && int64_t(sizes.size()) == chunks * planes &&
               int64_t(checksums.size()) == chunks &&
