@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -190,13 +191,27 @@ def find_tokenizer(
         ) from error
 
 
+class _MatricesOnMeta(TorchFunctionMode):
+    """accelerate makes each weight before dropping it, and the heap grows to the model's size."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.empty:
+            shaped = function(*args, **kwargs | {"device": "meta"})
+            if shaped.ndim > 1 and shaped.numel() >= 1 << 16:
+                return shaped
+        return function(*args, **kwargs)
+
+
 def build_skeleton(
     config: PreTrainedConfig, trust_remote_code: bool = False, cls: ModelClass = None
 ) -> PreTrainedModel:
     """The model in FP32, with its parameters on the meta device and its buffers real."""
     build = partial(AutoModelForCausalLM.from_config, trust_remote_code=trust_remote_code)
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _MatricesOnMeta():
             model = (cls._from_config if cls else build)(copy.deepcopy(config), dtype=torch.float32)
     except (ImportError, ValueError) as error:
         raise CompressError(
