@@ -35,10 +35,13 @@ NODES = one_each(
 )
 CODED = one_each({"method": "ecq"}, *[{"scheme": "IQ4_NL"}] * 2)
 CODED["steps"].append({"scheme": "Q6_K", "targets": ["down_proj"]})
+PATHS = [{"method": "trellis", "scheme": f"W{bits}A16"} for bits in (2, 3, 4, 5, 4, 3, 5)]
+TRELLIS = one_each(*PATHS) | {"embedding": PATHS[-1]}
 FIXTURES = {
     "leaves": ("llama", {"intermediate_size": 256}, schemes(*LEAVES)),
     "nodes": ("llama", {}, NODES),
     "coded": ("llama", {"intermediate_size": 256}, CODED | {"entropy": True}),
+    "trellis": ("llama", {"intermediate_size": 256}, TRELLIS),
     "experts": ("mixtral", {}, {"steps": [{"prune": "experts:0.25"}, {}], "kv": "turboesm"}),
 }
 

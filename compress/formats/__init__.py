@@ -15,7 +15,7 @@ from compress.formats.dense import Dense
 from compress.formats.factored import Factored, Network, Pivoted
 from compress.formats.float4 import Float4, Mxfp4, Nvfp4
 from compress.formats.float8 import Float8
-from compress.formats.grid import Grid
+from compress.formats.grid import Grid, InGroups
 from compress.formats.integer import Integer
 from compress.formats.k_quants import Q4K, Q6K, KQuant
 from compress.formats.lossless import Lossless, Windowed
@@ -28,6 +28,7 @@ from compress.formats.sparse import Sparse
 from compress.formats.stack import Stack
 from compress.formats.ternary import Ternary
 from compress.formats.transform import Transform, Transformed
+from compress.formats.trellis import Trellis
 
 __all__ = [
     "FORMATS",
@@ -42,6 +43,7 @@ __all__ = [
     "Float8",
     "Format",
     "Grid",
+    "InGroups",
     "Integer",
     "KQuant",
     "Lossless",
@@ -65,6 +67,7 @@ __all__ = [
     "Ternary",
     "Transform",
     "Transformed",
+    "Trellis",
     "Weight",
     "Windowed",
     "register_format",

@@ -12,15 +12,37 @@ from compress.formats.bits import packed_width
 SMALLEST_HALF = 2.0**-24
 
 
-class Grid(Format):
-    """A format that any rounding method can aim at.
-
-    A group is a run of adjacent columns in one row; the last may be short. Its levels are set by a
-    few numbers, `params`, such as a scale. Methods pass groups as [columns, rows], so that one
-    column is contiguous, and params as [count, rows].
-    """
+class InGroups(Format):
+    """A group is a run of adjacent columns in one row, with one scale. The last may be short."""
 
     group_size: int = Field(gt=0)
+
+    @property
+    def groups(self) -> int:
+        return math.ceil(self.columns / self.group_size)
+
+    @property
+    def grouping(self) -> str:
+        return f"groups of {self.group_size}" if self.groups > 1 else "by row"
+
+    def by_column(self, by_group: torch.Tensor) -> torch.Tensor:
+        """[rows, groups] to FP32 [rows, columns]."""
+        width = min(self.group_size, self.columns)
+        return by_group.float().repeat_interleave(width, 1)[:, : self.columns]
+
+    def packed_spec(self, count: int, bits: int) -> TensorSpec:
+        return TensorSpec((self.rows, packed_width(count, bits)), torch.uint8)
+
+    def scale_spec(self, dtype: torch.dtype) -> TensorSpec:
+        return TensorSpec((self.rows, self.groups), dtype)
+
+
+class Grid(InGroups):
+    """A format that any rounding method can aim at.
+
+    A group's levels are set by a few numbers, `params`, such as a scale. Methods pass groups as
+    [columns, rows], so that one column is contiguous, and params as [count, rows].
+    """
 
     @abstractmethod
     def fit(self, group: torch.Tensor, stretch: float, frame: torch.Tensor) -> torch.Tensor:
@@ -54,25 +76,6 @@ class Grid(Format):
     ) -> torch.Tensor:
         """The params worth trying, as [count, candidates, rows]."""
         return torch.stack([self.fit(group, stretch, frame) for stretch in self.stretches()], 1)
-
-    @property
-    def groups(self) -> int:
-        return math.ceil(self.columns / self.group_size)
-
-    @property
-    def grouping(self) -> str:
-        return f"groups of {self.group_size}" if self.groups > 1 else "by row"
-
-    def by_column(self, by_group: torch.Tensor) -> torch.Tensor:
-        """[rows, groups] to FP32 [rows, columns]."""
-        width = min(self.group_size, self.columns)
-        return by_group.float().repeat_interleave(width, 1)[:, : self.columns]
-
-    def packed_spec(self, count: int, bits: int) -> TensorSpec:
-        return TensorSpec((self.rows, packed_width(count, bits)), torch.uint8)
-
-    def scale_spec(self, dtype: torch.dtype) -> TensorSpec:
-        return TensorSpec((self.rows, self.groups), dtype)
 
 
 def stretches_from(low: float, high: float, count: int) -> list[float]:

@@ -12,4 +12,5 @@ from compress.quant import (  # noqa: F401
     rtn,
     smoothquant,
     squeezellm,
+    trellis,
 )

@@ -100,6 +100,9 @@ void report_integers(int64_t rows, int64_t columns) {
       report_products(
           "int" + to_string(bits) + (symmetric ? "" : "z"),
           Integers(rows, columns, bits, symmetric, ScaleType::float16, bits % 2 ? 48 : 128));
+  for (int bits = kFewestTrellisBits; bits <= kMostTrellisBits; ++bits)
+    report_products("trellis" + to_string(bits),
+                    Integers(rows, columns, bits, true, ScaleType::trellis, 128));
   for (ScaleType type : {ScaleType::non_linear, ScaleType::uint8, ScaleType::e4m3, ScaleType::e8m0})
     report_products("scales" + to_string(int(type)), Integers(rows, columns, 4, true, type, 16));
 }

@@ -69,6 +69,7 @@ NEAREST = {"method": "rtn"}
         ({"method": "comet", "group_size": 32}, {"scheme": "W4A4", "group_size": 32}),
         ({"scheme": "W4A4", "rotate": True}, {"scheme": "W4A4"}),
         ({"scheme": "W4A4"}, {"scheme": "W4A4", **PLAIN}),
+        ({"method": "trellis", "scheme": "W3A16"}, {"scheme": "W3A16", "rotate": True}),
         ({"low_rank": 16}, {}),
         ({"outliers": 0.05}, {}),
         ({"low_rank": 16, **NEAREST}, NEAREST),
@@ -184,7 +185,7 @@ def test_the_list_has_every_scheme_and_method(cli):
     schemes, methods = ({e["name"]: e for e in listed[key]} for key in ("schemes", "methods"))
     assert (sorted(schemes), sorted(methods)) == (
         ALL_SCHEMES,
-        sorted([*NAMED, "bitstack", "ecq", "ecq-rtn"]),
+        sorted([*NAMED, "bitstack", "ecq", "ecq-rtn", "trellis"]),
     )
     assert schemes["NVFP4"]["bits_per_weight"] == 4.5
     assert [name for name, entry in schemes.items() if entry["needs_data"]] == ["FP8", "NVFP4"]

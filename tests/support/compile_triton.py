@@ -74,6 +74,7 @@ CASES = {
     **{name: partial(product, name, 1) for name in ONE_TOKEN.split()},
     **{f"{n} at {t}": partial(product, n, t, torch.float16) for n, t in BATCHES.items()},
     **{n: partial(product, n, 1, make=shaped) for n in ("2:4", "bitmap W5", "stack", "lossless")},
+    "trellis": partial(product, "trellis 3", 1, make=shaped),
     "rotated inputs": partial(product, "rotated inputs", 1),
     "outliers": partial(product, "outliers", 1),
     "decoded": partial(product, "W4A16", 2048),

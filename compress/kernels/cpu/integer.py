@@ -1,9 +1,18 @@
-"""Integer groups and FP4 on the CPU. The layout is in src/integer_layout.h."""
+"""Integer groups, FP4 and trellises on the CPU. The layout is in src/integer_layout.h."""
 
 import numpy as np
 import torch
 
-from compress.formats import Grid, Integer, Mxfp4, NestedInteger, NonLinear, Nvfp4, Weight
+from compress.formats import (
+    InGroups,
+    Integer,
+    Mxfp4,
+    NestedInteger,
+    NonLinear,
+    Nvfp4,
+    Trellis,
+    Weight,
+)
 from compress.formats.bits import pack_bits, unpack_bits
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
@@ -13,9 +22,10 @@ from compress.kernels.cpu.extension import NativeKernel, allocate, native
 TOLERANCE = 12.0
 
 # The type of each format's scales, and the tensor that multiplies its rows.
-SCALES: dict[type[Grid], tuple[str, str | None]] = {
+SCALES: dict[type[InGroups], tuple[str, str | None]] = {
     Integer: ("float16", None),
     NonLinear: ("non_linear", None),
+    Trellis: ("trellis", None),
     NestedInteger: ("uint8", "row_scales"),
     Nvfp4: ("e4m3", "global_scale"),
     Mxfp4: ("e8m0", None),
@@ -24,13 +34,13 @@ SCALES: dict[type[Grid], tuple[str, str | None]] = {
 
 class IntegerKernel(NativeKernel):
     formats = tuple(SCALES)
-    format: Grid
+    format: InGroups
 
     def __init__(self, weight: Weight) -> None:
         super().__init__(weight)
         format, tensors = self.format, weight.tensors
         scale_type, factors = SCALES[type(format)]
-        self._bits = format.bits if isinstance(format, Integer) else 4
+        self._bits = format.bits if isinstance(format, Integer | Trellis) else 4
         self._factors = {factors: tensors[factors]} if factors else {}
         zeros = tensors.get("zeros")
         zeros = None if zeros is None else unpack_bits(zeros, self._bits, format.groups)

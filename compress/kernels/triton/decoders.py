@@ -101,6 +101,8 @@ def levels(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr, DTYPE: tl.c
             tile = _halves(moved).to(HALF, bitcast=True) * bias
         elif C.kind == "nf4" or C.kind == "iq4_nl":
             tile = tl.load(extra + _halves(pairs))
+        elif C.kind == "trellis":
+            tile = tl.load(extra + _trellis_indices(_halves(pairs).to(tl.int32)))
         elif C.kind == "codebook":
             tile = tl.load(extra + (row << C.bits) + _halves(pairs))
         elif tl.int8 == DTYPE:
@@ -114,6 +116,16 @@ def levels(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr, DTYPE: tl.c
                 offset
             )
     return tile.to(DTYPE)
+
+
+@triton.jit
+def _trellis_indices(codes):
+    """A tile is a segment. One word holds a path's low bits, so shifts give all its turns."""
+    paths = tl.reshape(codes, (codes.shape[0], TILE // 4, 4))
+    step = tl.arange(0, TILE // 4)[None, :, None]
+    low = tl.sum((paths & 1) << step, axis=1, keep_dims=True)
+    turns = ((low << 1 ^ low << 4) >> step & 1) << 1 | low << 2 >> step & 1
+    return tl.reshape(paths << 1 ^ turns, (codes.shape[0], TILE))
 
 
 @triton.jit

@@ -11,9 +11,20 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from compress.formats import Dense, Float8, Format, Grid, KQuant, NormalFloat, Tensors, Weight
+from compress.formats import (
+    Dense,
+    Float8,
+    Format,
+    InGroups,
+    KQuant,
+    NormalFloat,
+    Tensors,
+    Trellis,
+    Weight,
+)
 from compress.formats.bits import pack_bits, unpack_bits
 from compress.formats.normal_float import level_table
+from compress.formats.trellis import trellis_levels
 
 TILE_COLUMNS = 128
 SLAB_VALUES = 1 << 26
@@ -33,10 +44,10 @@ class Code(NamedTuple):
 
 
 def code_of(format: Format) -> Code:
-    group = format.group_size if isinstance(format, Grid) and format.groups > 1 else 0
+    group = format.group_size if isinstance(format, InGroups) and format.groups > 1 else 0
     if isinstance(format, Float8):
         return Code(format.kind, 8, False, group, format.scale_rows or 1 << 30)
-    bits = getattr(format, "bits", 4) if isinstance(format, Grid) else 4
+    bits = getattr(format, "bits", 4) if isinstance(format, InGroups) else 4
     return Code(format.kind, bits, "zeros" in format.specs(), group)
 
 
@@ -46,6 +57,8 @@ def operands(format: Format, held: Tensors) -> tuple[torch.Tensor, ...]:
     extra = next((held[name] for name in EXTRAS if name in held), codes)
     if isinstance(format, NormalFloat):
         extra = level_table(codes.device, format.table)
+    elif isinstance(format, Trellis):
+        extra = trellis_levels(format.bits, codes.device)
     return codes, held.get("scales", codes), held.get("zeros", codes), extra
 
 
@@ -59,7 +72,7 @@ def repacked(weight: Weight) -> Tensors:
         held["codes"], held["zeros"] = runs[..., :8].flatten(1), _padded(runs[..., 8:].flatten(1))
     elif "scales" in held and not isinstance(format, KQuant):
         held["scales"] = _transposed(held["scales"])
-    if isinstance(format, Grid) and code.has_zeros:
+    if isinstance(format, InGroups) and code.has_zeros:
         held["zeros"] = _transposed(unpack_bits(held["zeros"], code.bits, format.groups))
     slabs = (held["codes"][rows] for rows in format.slabs(SLAB_VALUES))
     return held | {"codes": torch.cat([_to_planes(own, code, format.columns) for own in slabs])}

@@ -16,6 +16,7 @@ from compress.kernels.triton.product import add_splits, decode_rows, product
 DECODED_VALUES = 1 << 26  # In one slab of a long prompt's product.
 DECODED_ROWS = 16  # In one program.
 LEAST_TILES = 4  # In a split.
+BULKY = ("dense", "nf4", "iq4_nl", "codebook", "trellis")
 
 
 class LeafKernel(Kernel):
@@ -186,13 +187,15 @@ def multiply_leaves(
     (tokens, columns), gpu = x.shape, launching.gpu_of(x.device)
     by_token = steps is not None and steps[1] >= columns and not leaf.code.group
     own = settings_for(runs[1] if runs else tokens, gpu, by_token and leaf.code.bits == 8)
+    if x.dtype == torch.float8_e4m3fn:  # From sm_90 on, a narrower product is widened to FP16.
+        own = own._replace(tokens=max(own.tokens, 16))
     grid = len(runs[0]) if runs else cdiv(tokens, own.tokens), cdiv(rows, own.rows)
     idle = cdiv(own.programs * gpu.processors, max(1, grid[0] * grid[1]))
     splits = max(1, min(idle, cdiv(columns, leaf.tile_columns) // LEAST_TILES))
     make = x.new_zeros if runs else x.new_empty
     y = make((splits, tokens, rows), dtype=torch.float32 if splits > 1 else dtype)
-    # Wide inputs and tiles leave shared memory for fewer stages.
-    is_bulky = x.dtype == torch.float32 or leaf.code.two_of_four or leaf.code.kind == "dense"
+    # Wide inputs, wide tiles and looked-up levels leave shared memory for fewer stages.
+    is_bulky = x.dtype == torch.float32 or leaf.code.two_of_four or leaf.code.kind in BULKY
     launch(
         product,
         (*grid, splits),

@@ -80,7 +80,11 @@ IntegerLinear::IntegerLinear(int64_t rows, int64_t columns, int bits, int64_t gr
       tolerance(tolerance),
       factors_(std::move(factors)) {
   require(bits >= 2 && bits <= 8, "codes have 2 to 8 bits");
-  require(bits == 4 || scale_type == ScaleType::float16, "such scales go with 4-bit codes");
+  if (layout.is_trellis())
+    require(bits <= kMostTrellisBits && (group >= columns || layout.segment == kMaxSegment),
+            "there is no such trellis");
+  else
+    require(bits == 4 || scale_type == ScaleType::float16, "such scales go with 4-bit codes");
   require(factors_.size() <= 1 || int64_t(factors_.size()) == rows, "bad number of row factors");
 }
 
@@ -149,11 +153,13 @@ void IntegerLinear::decode_row(int64_t row, float* values) const {
       const float scale = scale_at(layout.scale_type, header, lane) * factor_of(row);
       const int zero = layout.symmetric ? layout.zero() : header[layout.zeros_offset() + lane];
       const int64_t first = segment * layout.segment;
+      int states[4] = {};
       for (int i = 0, count = smaller(layout.segment, columns - first); i < count; ++i) {
         const uint8_t* chunk = header + layout.header_bytes() + i / 16 * layout.chunk_bytes();
         const uint32_t quad = read_quad<bits.value, uint32_t>(chunk, i / 4 % 4, lane);
         const int code = quad >> i % 4 * 8 & 0xFF;
-        values[first + i] = scale * (layout.level(code) - zero);
+        values[first + i] = scale * (layout.level(code, states[i % 4]) - zero);
+        states[i % 4] = (states[i % 4] << 1 | (code & 1)) % kStates;
       }
     }
   });

@@ -10,10 +10,12 @@
 // byte are split into planes of 4, 2 and 1 bits, so that a quad is a shift and a mask per plane.
 //
 // FP4 is held the same way. Twice its values are integers, so a byte shuffle turns its codes into
-// levels, and the product stays exact. So is IQ4_NL, whose levels are bytes.
+// levels, and the product stays exact. So is IQ4_NL, whose levels are bytes, and so is a
+// trellis: each byte of a quad follows a path of its own through the segment.
 #pragma once
 
 #include "scalar.h"
+#include "trellis_layout.h"
 
 namespace compress {
 
@@ -22,8 +24,8 @@ constexpr int kPanelRows = 64, kChunkColumns = 16, kMaxSegment = 128;
 // The sums of this many tokens stay in L1 beside one segment.
 constexpr int kBlockTokens = 96;
 
-// IQ4_NL's codes come with FP16 scales of their own name, and FP4's with the last two.
-enum class ScaleType { float16, non_linear, uint8, e4m3, e8m0 };
+// IQ4_NL and a trellis come with FP16 scales of their own names, and FP4 with the last two.
+enum class ScaleType { float16, non_linear, trellis, uint8, e4m3, e8m0 };
 
 constexpr int kFp4Zero = 12;
 constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
@@ -39,10 +41,14 @@ struct IntegerLayout {
 
   ALWAYS_INLINE bool is_fp4() const { return scale_type >= ScaleType::e4m3; }
   ALWAYS_INLINE bool is_non_linear() const { return scale_type == ScaleType::non_linear; }
+  ALWAYS_INLINE bool is_trellis() const { return scale_type == ScaleType::trellis; }
   ALWAYS_INLINE int zero() const {
+    if (is_trellis()) return kTrellisZero;
     return is_fp4() ? kFp4Zero : is_non_linear() ? 128 : 1 << (bits - 1);
   }
-  ALWAYS_INLINE int level(int code) const {
+  ALWAYS_INLINE int level(int code, int state) const {
+    if (is_trellis() && bits <= kMostTrellisBits)
+      return kTrellis.levels[bits][code << 1 ^ kTrellis.turns[state]];
     return is_fp4() ? kFp4Levels[code] : is_non_linear() ? kNonLinearLevels[code] : code;
   }
   ALWAYS_INLINE int scale_bytes() const { return scale_type < ScaleType::uint8 ? 2 : 1; }

@@ -80,16 +80,24 @@ struct Segment {
   int zero, chunks, width;
 };
 
-// The loops are compiled for each type of code: its width, or one of these.
-constexpr int kFp4 = 9, kNonLinear = 10;
+// The loops are compiled for each type of code: its width, one of these, or kPath plus its width.
+constexpr int kFp4 = 9, kNonLinear = 10, kPath = kNonLinear + 1 - kFewestTrellisBits;
 template <int Code>
-constexpr int kWidth = Code > 8 ? 4 : Code;
+constexpr int kWidth = Code > kNonLinear ? Code - kPath
+                       : Code > 8        ? 4
+                                         : Code;
 template <int Code>
 constexpr bool kFillsBytes = Code == 8 || Code == kNonLinear;
 
+// A segment's quads must be read in order, with `states` zero at the first.
 template <int Code>
-ALWAYS_INLINE Words read_levels(const uint8_t* chunk, int quad, int row) {
+ALWAYS_INLINE Words read_levels(const uint8_t* chunk, int quad, int row, Words& states) {
   const Words codes = read_quad<kWidth<Code>, Words>(chunk, quad, row);
+  if constexpr (Code > kNonLinear) {
+    const Words indices = (codes + codes) ^ look_up_bytes(kTrellis.turns, states);
+    states = ((states + states) & 0x0F0F0F0Fu) | (codes & 0x01010101u);
+    return look_up_wide<2 << kWidth<Code>>(kTrellis.levels[kWidth<Code>], indices);
+  }
   return Code > 8 ? look_up_bytes(Code == kFp4 ? kFp4Levels : kNonLinearLevels, codes) : codes;
 }
 
@@ -97,7 +105,8 @@ ALWAYS_INLINE Words read_levels(const uint8_t* chunk, int quad, int row) {
 template <int Stored, bool FullBytes, int Tokens, bool Streaming = false>
 ALWAYS_INLINE void add_segment(const Segment& segment, const int8_t* x,
                                const RoundedSegment* rounded, float* sums) {
-  constexpr int kVectors = Tokens == 1 ? (kLanes == 16 ? 4 : 8) : kTileVectors;
+  constexpr bool kHasStates = Stored > kNonLinear;
+  constexpr int kVectors = Tokens > 1 ? kTileVectors : kLanes == 16 || kHasStates ? 4 : 8;
   constexpr int kBias = kDotBias<FullBytes>;
   for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
     Ints dots[Tokens][kVectors];
@@ -112,6 +121,7 @@ ALWAYS_INLINE void add_segment(const Segment& segment, const int8_t* x,
         UNROLL for (int t = 0; t < Tokens; ++t) dots[t][v] = offsets * rounded[t].sum;
       }
     }
+    Words states[kVectors] = {};
     for (int chunk = 0; chunk < segment.chunks; ++chunk) {
       const uint8_t* codes = segment.codes + chunk * 128 * kWidth<Stored>;
       if (Streaming && row == 0) {
@@ -121,7 +131,7 @@ ALWAYS_INLINE void add_segment(const Segment& segment, const int8_t* x,
       UNROLL for (int quad = 0; quad < 4; ++quad) {
         Words weights[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v)
-          weights[v] = read_levels<Stored>(codes, quad, row + v * kLanes);
+          weights[v] = read_levels<Stored>(codes, quad, row + v * kLanes, states[v]);
         UNROLL for (int t = 0; t < Tokens; ++t) {
           const Ints four =
               splat<Ints>(load<int32_t>(x + t * segment.width + chunk * kChunkColumns + quad * 4));
@@ -218,11 +228,13 @@ void panel_times_tokens(const IntegerLayout layout, const uint8_t* panel, const 
     for (int line = 0; line < layout.segment_bytes(); line += 64)
       __builtin_prefetch(header + layout.segment_bytes() + line, 0, 2);
     if constexpr (Code != 8) {
+      Words states[kPanelRows / kLanes] = {};
       for (int chunk = 0; chunk < segment.chunks; ++chunk)
         for (int row = 0; row < kPanelRows; row += kLanes) {
+          const uint8_t* codes = segment.codes + chunk * 128 * kWidth<Code>;
           UNROLL for (int quad = 0; quad < 4; ++quad)
             store(widened + chunk * 1024 + quad * 256 + row * 4,
-                  read_levels<Code>(segment.codes + chunk * 128 * kWidth<Code>, quad, row));
+                  read_levels<Code>(codes, quad, row, states[row / kLanes]));
         }
       segment.codes = widened;
     }
@@ -232,8 +244,10 @@ void panel_times_tokens(const IntegerLayout layout, const uint8_t* panel, const 
 
 void multiply_panel(const IntegerLayout& layout, const uint8_t* panel, const RoundedInputs& x,
                     int64_t first, int tokens, float* sums) {
-  const int type = layout.is_fp4() ? kFp4 : layout.is_non_linear() ? kNonLinear : layout.bits;
-  with_constant<2, kNonLinear>(type, [&](auto code) {
+  const int type = layout.is_fp4()          ? kFp4
+                   : layout.is_non_linear() ? kNonLinear
+                                            : layout.bits + kPath * layout.is_trellis();
+  with_constant<2, kPath + kMostTrellisBits>(type, [&](auto code) {
     if (tokens == 1)
       panel_times_token<code.value>(layout, panel, x, first, sums);
     else

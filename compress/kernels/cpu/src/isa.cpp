@@ -8,6 +8,7 @@
 #include "integer_loops.h"
 #include "moments_loops.h"
 #include "row_loops.h"
+#include "trellis_loops.h"
 
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
@@ -18,6 +19,6 @@ extern const Isa ISA;
 const Isa ISA = {NAME_OF(ISA), &decoder_loops::kLoops, round_token, multiply_panel,
                  multiply_tiles, decode_tile_row, hadamard, round_to_floats, round_to_bytes,
                  round_channels, multiply_channels, read_through, multiply_bytes, spread_row,
-                 multiply_two_of_four, add_signed_row, decode_rounds};
+                 multiply_two_of_four, add_signed_row, decode_rounds, best_paths};
 
 }  // namespace compress::isas

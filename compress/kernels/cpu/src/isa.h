@@ -7,6 +7,7 @@
 #include "integer_layout.h"
 #include "moments.h"
 #include "tile_layout.h"
+#include "trellis_layout.h"
 
 namespace compress {
 
@@ -45,6 +46,9 @@ struct Isa {
 
   int64_t (*decode_rounds)(AnsReader&, const uint32_t* table, const uint8_t* contexts,
                            int64_t count, uint8_t* symbols);
+
+  // For the rows from `first`, a multiple of 16, up to `stop`.
+  void (*best_paths)(const Paths&, int64_t first, int64_t stop);
 };
 
 // Those that this CPU can run, fastest first, ending in a null.

@@ -43,6 +43,24 @@ void add_moments_of(Array<float, 2> sums, Array<const float, 2> a, Array<const f
   add_moments(sums.data(), a.data(), b.data(), a.shape(0), a.shape(1), b.shape(1), threads);
 }
 
+void best_paths(Array<const float, 2> targets, Array<const float, 2> feedback,
+                Array<const float, 1> weights, Array<uint8_t, 2> codes, Array<float, 2> levels,
+                Array<float, 1> losses, int bits, int threads) {
+  const int64_t steps = targets.shape(0), rows = targets.shape(1);
+  require(steps <= kPathSteps && bits >= kFewestTrellisBits && bits <= kMostTrellisBits,
+          "there is no such trellis");
+  require(has_shape(feedback, steps, steps) && int64_t(weights.size()) == steps &&
+              has_shape(codes, steps, rows) && has_shape(levels, steps, rows) &&
+              int64_t(losses.size()) == rows && threads > 0,
+          "shapes differ");
+  const Paths paths{targets.data(), feedback.data(), weights.data(), codes.data(), levels.data(),
+                    losses.data(),  rows,            int(steps),     bits};
+  nb::gil_scoped_release unlocked;
+  parallel_for(divide_up(rows, 64), threads, [&](int64_t task) {
+    current_isa().best_paths(paths, 64 * task, smaller(64 * task + 64, rows));
+  });
+}
+
 // The sum of what work(0) ... work(threads - 1) return, side by side.
 template <class Work>
 int64_t on_each_thread(int threads, Work work) {
@@ -123,6 +141,9 @@ NB_MODULE(_native, module) {
   module.def("add_moments", add_moments_of, arg().noconvert(), arg().noconvert(), arg().noconvert(),
              arg());
 
+  module.def("best_paths", best_paths, arg().noconvert(), arg().noconvert(), arg().noconvert(),
+             arg().noconvert(), arg().noconvert(), arg().noconvert(), arg(), arg());
+
   nb::class_<Linear>(module, "Linear")
       .def("multiply", multiply, arg().noconvert(), arg().noconvert(), arg())
       .def("decode_rows", decode_rows, arg().noconvert(), arg().noconvert(), arg());
@@ -133,6 +154,7 @@ NB_MODULE(_native, module) {
   nb::enum_<ScaleType>(module, "ScaleType")
       .value("float16", ScaleType::float16)
       .value("non_linear", ScaleType::non_linear)
+      .value("trellis", ScaleType::trellis)
       .value("uint8", ScaleType::uint8)
       .value("e4m3", ScaleType::e4m3)
       .value("e8m0", ScaleType::e8m0);

@@ -198,6 +198,27 @@ ALWAYS_INLINE Words look_up_bytes(const uint8_t* table, Words bytes) {
 #endif
 }
 
+// The same for bytes below Size, in a table of 64.
+template <int Size>
+ALWAYS_INLINE Words look_up_wide(const uint8_t* table, Words bytes) {
+  if constexpr (Size <= 16) return look_up_bytes(table, bytes);
+#if defined(__AVX2__)
+  // A negative index gives 0, so each further 16 entries undo those before them.
+  typedef int8_t Indices __attribute__((vector_size(kLanes * 4)));
+  Words result = look_up_bytes(table, bytes);
+  UNROLL for (int first = 16; first < Size; first += 16) {
+    const __m128i change = load<__m128i>(table + first) ^ load<__m128i>(table + first - 16);
+    bytes = (Words)((Indices)bytes - 16);
+    result ^= look_up_bytes(reinterpret_cast<const uint8_t*>(&change), bytes);
+  }
+  return result;
+#elif defined(__aarch64__)
+  return (Words)vqtbl4q_u8(load<uint8x16x4_t>(table), (uint8x16_t)bytes);
+#else
+  return look_up_bytes(table, bytes);
+#endif
+}
+
 // Each pair of lanes has four floats at `from`, and a lane takes the one that its place names.
 ALWAYS_INLINE Floats pick_of_four(const float* from, Words place) {
 #if defined(__AVX512F__)

@@ -1,0 +1,86 @@
+"""Trellis coding with error feedback, in the manner of QTIP (Tseng et al., 2024) and EXL3.
+
+The inputs are rotated, which makes the weights Gaussian. QTIP feeds errors back only between its
+tiles. Here each surviving path has its own feedback too, so none is lost within a path.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch.nn.functional import pad
+
+from compress.formats import Integer, Trellis, Weight
+from compress.formats.bits import pack_bits
+from compress.formats.trellis import LEVELS, SEGMENT, STRIDE
+from compress.kernels.viterbi import best_paths
+from compress.solve import Layout, Options, Problem, register_method
+
+# Of the scale that suits Gaussian weights. The more levels there are, the more clipping costs.
+STRETCHES = {2: (1.02,), 3: (1.02,), 4: (0.98, 1.07), 5: (0.98, 1.1)}
+SLAB_VALUES = 1 << 22
+
+
+def _coded(layout: Layout, options: Options) -> Layout | None:
+    leaf = layout.leaf
+    if not (isinstance(leaf, Integer) and leaf.symmetric and leaf.bits in LEVELS):
+        return None
+    group = leaf.group_size if leaf.group_size % SEGMENT == 0 else leaf.columns
+    coded = Trellis(rows=leaf.rows, columns=leaf.columns, bits=leaf.bits, group_size=group)
+    return replace(layout, leaf=coded)
+
+
+@register_method("trellis", adapt=_coded, defaults={"rotate": True, "channel_scaling": 0.3})
+def trellis(problem: Problem, format: Trellis, options: Options) -> Weight:
+    """Searches for the best path through twice as many levels as its bits can name."""
+    paths = _paths(problem.importance())
+    order = torch.cat(paths)
+    upper = problem.factor(order.flip(0)).flip(0, 1)  # H = R Rᵀ, as in the sweep.
+    stretches = problem.weight.new_tensor(STRETCHES[format.bits])
+    parts = []
+    for rows in problem.weight.split(max(1, SLAB_VALUES // format.columns)):
+        scales = (stretches[:, None, None] * _fitting_scales(rows, format)).half().flatten(0, 1)
+        steps = format.by_column(scales).T[order]
+        codes, losses = _follow(
+            rows.T[order].repeat(1, len(stretches)), steps, upper, paths, format
+        )
+        best = losses.view(-1, len(rows)).argmin(0) * len(rows)
+        best += torch.arange(len(rows), device=best.device)
+        packed = pack_bits(codes[order.argsort()[:, None], best].T, format.bits)
+        parts.append(Weight(format.with_rows(len(rows)), {"codes": packed, "scales": scales[best]}))
+    return Weight.stack(parts)
+
+
+def _paths(importance: torch.Tensor) -> list[torch.Tensor]:
+    """Each one's columns, by falling importance."""
+    segments = torch.arange(len(importance), device=importance.device).split(SEGMENT)
+    paths = [own[first::STRIDE] for own in segments for first in range(min(STRIDE, len(own)))]
+    peaks = torch.stack([importance[path].max() for path in paths])
+    return [paths[index] for index in peaks.argsort(descending=True, stable=True).tolist()]
+
+
+def _fitting_scales(rows: torch.Tensor, format: Trellis) -> torch.Tensor:
+    width = min(format.group_size, format.columns)
+    squares = pad(rows.square(), (0, -format.columns % width), value=torch.nan)
+    return squares.unflatten(1, (-1, width)).nanmean(2).sqrt() / LEVELS[format.bits][1]
+
+
+def _follow(
+    errors: torch.Tensor,
+    steps: torch.Tensor,
+    upper: torch.Tensor,
+    paths: list[torch.Tensor],
+    format: Trellis,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and the losses. `errors` [columns, rows] starts as W, and becomes W − Ŵ."""
+    codes, losses, done = torch.empty_like(errors, dtype=torch.uint8), errors[0] * 0, 0
+    for path in paths:
+        own = slice(done, done + len(path))
+        r, step = upper[own, own], steps[done]
+        u = torch.linalg.solve_triangular(r, torch.eye(len(r), device=r.device), upper=True)
+        targets = errors[own].addmm(u.T, upper[:done, own].T @ errors[:done])
+        in_steps = torch.where(step > 0, targets / step, 0)
+        feedback = u / u.diagonal()[:, None]
+        codes[own], levels, loss = best_paths(in_steps, feedback, r.diagonal() ** 2, format.bits)
+        errors[own] -= levels * step
+        losses, done = losses + loss * step**2, own.stop
+    return codes, losses
