@@ -11,7 +11,7 @@ from compress.checkpoint.report import Layer
 from compress.checkpoint.shards import shard_name
 from compress.display import log, progress
 from compress.errors import CompressError
-from compress.formats import Tensors, Weight
+from compress.formats import Grid, Tensors, Weight
 from compress.models.replay import Call, Recorder
 from compress.models.rerun import arrival_at
 from compress.models.shards import Shards
@@ -107,13 +107,11 @@ class Compressor:
         self._entry.enter(*[streams.original] * fresh)
         choice = part.packed.get(embedding or "")
         if fresh and embedding and choice and choice.step.quantize and choice.layout.stacks:
-            # A tied embedding is settled with the head. Until then, plain rounding stands in.
-            step = replace(
-                choice.step, quantize=choice.step.quantize.model_copy(update={"method": "rtn"})
-            )
-            model.load_embedding(
-                self._solve_end(embedding, replace(choice, step=step), tensors).weight
-            )
+            # A tied embedding is settled with the head. Until then, it is solved without data.
+            if isinstance(choice.layout.leaf, Grid):
+                nearest = choice.step.quantize.model_copy(update={"method": "rtn"})
+                choice = replace(choice, step=replace(choice.step, quantize=nearest))
+            model.load_embedding(self._solve_end(embedding, choice, tensors).weight)
         if fresh:
             self._entry.enter(streams.compressed)
         if embedding:

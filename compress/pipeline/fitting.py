@@ -21,8 +21,10 @@ from compress.runtime.engine import CHUNK_TOKENS
 from compress.solve.allocate import Option, allocate
 from compress.text.written import cache_bytes
 
-CURVE_POINTS, CORRECTIONS = 8, 6
+CURVE_POINTS, CORRECTIONS = 8, 8
+UNUSED = 1e-4  # The share of a budget that is not worth another plan.
 USUAL_CONTEXT = 4096
+TRELLIS_SPEED = "0.6 to 0.8 times"
 # The caches that --target-memory chooses from: the bits of a value, and about the KL that it adds.
 CACHES = {None: (16.0, 0.0), "int8": (8.4, 1e-5), "int4": (4.4, 3e-3)}
 EXACT_TOKENS = 52  # Of a packed cache: its sinks, its window and its room to grow.
@@ -103,12 +105,18 @@ class Fitting:
         per_unit = best.projection_values / 8 if figure == "bits_per_weight" else 1
         if smallest > limit:
             raise _OutOfReach(smallest, figure == "bits_per_weight")
-        budget = spent + (limit - smallest) * per_unit
-        for attempt in range(CORRECTIONS):
+        budget, misses = spent + (limit - smallest) * per_unit, 0
+        for _ in range(CORRECTIONS):
             plan = self._planned(allocate(self._options, budget))
-            if (excess := (getattr(plan, figure) - limit) * per_unit) <= 0:
-                return plan
-            budget = self._spent - excess * 2**attempt
+            room = (limit - getattr(plan, figure)) * per_unit
+            if room < 0:
+                budget, misses = self._spent + room * 2**misses, misses + 1
+                continue
+            if self._spent <= spent:
+                break
+            best, spent, budget = plan, self._spent, self._spent + room
+            if misses or room < UNUSED * limit * per_unit:
+                break
         self._spent = spent
         return best
 
@@ -157,10 +165,10 @@ class Fitting:
         each = {name: index for first, index in chosen.items() for name in self._sets[first]}
         plan = make_plan(self._outline, self.menu.recipe(each), self._device, self._survey)
         ratio = plan.original_bytes / plan.resident_bytes
-        plan.notes.append(
-            f"It runs on {'fast' if self._recipe.export_to else 'the integer'} kernels, "
-            f"and a token reads 1/{ratio:.1f} of the bytes."
-        )
+        speed = f"A token reads 1/{ratio:.1f} of the bytes, on fast kernels."
+        if any(step.method == "trellis" for step in plan.recipe.quantizers):
+            speed += f" A CPU decodes a trellis {TRELLIS_SPEED} as fast as integers of its width."
+        plan.notes.append(speed)
         return replace(plan, predicted_kl=self._sum(chosen, 1) if self._survey else None)
 
     def _sum(self, chosen: dict[str, int], which: int) -> float:

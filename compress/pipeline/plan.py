@@ -218,7 +218,8 @@ def make_plan(
     """For a model that has its final shapes, and a recipe whose target has become steps."""
     source, tracing, ignored = outline.source, outline.tracing, outline.ignored
     model = StreamedModel(source, torch.device("cpu"))
-    structure, factors = model.structure, outline.ranks.choose(survey.figures if survey else None)
+    structure, ranks = model.structure, Ranks(outline.model, recipe, outline.candidates, ignored)
+    factors = ranks.choose(survey.figures if survey else None)
     steps = treatments(model, recipe, outline.candidates, ignored, factors)
     if len(recipe.steps) > len(recipe.trims) + bool(recipe.recovery) and not steps:
         raise CompressError("every layer is ignored, so nothing would be compressed: ignore fewer")
@@ -278,8 +279,8 @@ def make_plan(
 
 def _alone(name: str, step: Treatment, shape: torch.Size) -> Choice:
     layout = step.layout(*shape)
-    if layout.has_transform or layout.inputs:
-        raise CompressError(f"{name} can't be rotated, or round its inputs: give it a plain scheme")
+    if layout.permuted or layout.inputs:
+        raise CompressError(f"{name} can't round its inputs: give it a scheme for weights alone")
     return Choice(step, layout, layout.format)
 
 

@@ -99,7 +99,7 @@ class Planner:
         ]
         if self.fitting:
             menu = self.fitting.menu
-            measure, key = menu.measure, (type(menu).__name__, menu.names, self.recipe.export_to)
+            measure, key = menu.measure, menu.identity
         self._survey = survey(self.outline.source, windows, self.device, folder, measure, key)
         if self.fitting:
             self.fitting.use(self._survey)

@@ -12,7 +12,7 @@ from compress.formats import Weight
 from compress.pipeline.choices import Choice
 from compress.pipeline.sharing import Solved, solve_by_rows
 from compress.pipeline.team import ALONE, Team
-from compress.solve import Front, Problem, Statistics
+from compress.solve import Channels, Front, Problem, Statistics
 
 ERROR_SAMPLES = 128  # Rows from which a layer's error is estimated.
 SLAB_VALUES = 1 << 23  # Of the embedding and the head.
@@ -60,10 +60,12 @@ def solve_in_slabs(
     team: Team = ALONE,
 ) -> Solved:
     """For the embedding and the head, which can be too large to widen at once."""
+    flat = torch.ones(matrix.shape[1], device=device)
+    front = Front.of(choice.layout, Channels(matrix, flat, flat), flat)
 
     def solve(rows: slice, weights: Mapping[str, torch.Tensor]) -> Solved:
         slab = {name: matrix[rows].to(device, torch.float32)}
-        return _solve(slab, choice, Front(), statistics, weights, team)[name]
+        return _solve(slab, choice, front, statistics, weights, team)[name]
 
     with naming_overflow(name):
         if not choice.layout.stacks:

@@ -29,7 +29,7 @@ from compress.pipeline.choices import Tracing
 from compress.pipeline.solving import naming_overflow
 from compress.solve import Problem, Statistics
 
-REVISION = 1  # Of what is measured. Cached surveys of another are not used.
+REVISION = 2  # Of what is measured. Cached surveys of another are not used.
 LONGEST_WINDOW, TOKENS = 1024, {"cpu": 1 << 13, "cuda": 1 << 15}
 # Shares of the mean that every row's weight gets: a short text says little of what it lacks.
 ROW_FLOOR, WORD_FLOOR = 0.1, 0.3

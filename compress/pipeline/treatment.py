@@ -19,6 +19,7 @@ from compress.solve.channels import balancing_scales
 from compress.solve.compose import solve_layout
 
 ROUNDING_METHODS = ("gptq", "rtn", "awq", "smoothquant")  # Their rounding can respect a mask.
+BY_ROW_METHODS = (*ROUNDING_METHODS, "trellis")  # They solve each row alone.
 TYPICAL_PEAK = 4.0  # Of an input, over its root mean square.
 
 
@@ -36,16 +37,21 @@ class Treatment:
 
     def __post_init__(self) -> None:
         step = self.quantize
-        if step and (self.sparsity or self.factors) and step.method not in ROUNDING_METHODS:
+        able = ROUNDING_METHODS if self.sparsity else BY_ROW_METHODS
+        if step and (self.sparsity or self.factors) and step.method not in able:
             raise CompressError(
-                f"{step.method} can't follow pruning or decomposition: "
-                f"use {', '.join(ROUNDING_METHODS)}"
+                f"{step.method} can't follow {'pruning' if self.sparsity else 'decomposition'}: "
+                f"use {', '.join(able)}"
             )
         inputs = step and step.layout(*TYPICAL_SHAPE).inputs
         if step and self.factors and inputs and inputs.static:
             raise CompressError(
                 f"factors can't have the static scale of {step.scheme}: use another"
             )
+
+    @property
+    def steps(self) -> list[Decompose | Prune | Quantize]:
+        return [step for step in (self.decomposition, self.sparsity, self.quantize) if step]
 
     @property
     def key(self) -> object:
@@ -63,8 +69,7 @@ class Treatment:
 
     @property
     def error_correction(self) -> float:
-        steps = (self.decomposition, self.sparsity, self.quantize)
-        return next((step.error_correction for step in steps if step), 0) * self.needs_statistics
+        return next((step.error_correction for step in self.steps), 0) * self.needs_statistics
 
     @property
     def weighs_rows(self) -> bool:
@@ -94,7 +99,7 @@ class Treatment:
 
     def has_free_rows(self, layout: Layout) -> bool:
         """Whether some rows, solved alone, come out as they would among the rest."""
-        is_rounding = self.quantize is not None and self.quantize.method in ROUNDING_METHODS
+        is_rounding = self.quantize is not None and self.quantize.method in BY_ROW_METHODS
         by_row = all(spec.by_row for spec in layout.leaf.specs().values())
         return is_rounding and by_row and layout.stacks
 

@@ -39,6 +39,7 @@ class Target(Section):
     context: int | None = Field(default=None, gt=0)  # The tokens that `memory` has a cache for.
     max_kl: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     calibrated: bool = True
+    trellis: bool = True  # Otherwise there are only plain integers, which decode faster.
 
     @model_validator(mode="after")
     def _is_one(self) -> Self:

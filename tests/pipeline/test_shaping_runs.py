@@ -85,7 +85,8 @@ def test_coding_a_scheme_changes_no_logit_and_damage_names_the_tensor(source, ch
 def test_coded_grids_beat_fixed_ones_at_the_same_bits(tmp_path):
     model, errors = tiny.model(hidden_size=128), []
     for coded in (True, False):
-        options = {"target_bits": 4.3, "entropy": coded, "tokenizer": tiny.tokenizer()}
+        recipe = {"target": {"bits": 4.3, "trellis": False}, "entropy": coded}
+        options = {"recipe": recipe, "tokenizer": tiny.tokenizer()}
         result = compress.run(model, tmp_path / str(coded), **options, **tiny.calibration())
         assert 4.25 < result.report.bits_per_weight <= 4.3
         errors.append(error_of(compress.load(result.path), model))
@@ -102,6 +103,21 @@ def test_a_size_is_met_closely_and_its_recipe_runs_again(source, tmp_path, monke
     assert 69_300 <= result.report.weight_bytes == plan.weight_bytes <= 70_000
     compress.run(source, tmp_path / "b", recipe=tmp_path / "a" / "recipe.yaml", calib=tiny.texts())
     assert error_of(*(compress.load(tmp_path / name) for name in "ab")) < 0.1
+
+
+def test_a_target_takes_sparsity_and_low_rank_where_a_matrix_has_them(out):
+    model = tiny.model(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight.data *= (torch.arange(256) + torch.arange(256)[:, None]) % 4 < 2
+    mlp.down_proj.weight.data = mlp.down_proj.weight[:, :16] @ mlp.down_proj.weight[:16]
+    result = compress.run(
+        model, out, target_bits=4, tokenizer=tiny.tokenizer(), **tiny.calibration()
+    )
+    labels = {name.split(".")[-1]: format.label for name, format in result.plan.formats.items()}
+    assert "2:4" in labels["up_proj"]
+    assert labels["down_proj"].startswith("rank")
+    assert "trellis" in labels["gate_proj"]
+    assert error_of(compress.load(out), model) < 0.3
 
 
 def test_a_loss_is_verified_on_held_out_text(source, out):
