@@ -17,6 +17,7 @@ from compress.models.shards import Shards
 from compress.models.source import find_tokenizer, read_config
 from compress.recipe.target import read_size
 from compress.runtime.generate import accelerate_generate
+from compress.runtime.streamed import stream
 
 
 def load(
@@ -26,6 +27,7 @@ def load(
     device_map: Any = None,
     expand: bool = False,
     max_size: int | str | None = None,
+    streamed: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
@@ -33,7 +35,8 @@ def load(
 
     `dtype` is that of the activations and of whatever was not compressed; the default is the
     source's. `expand=True` gives an ordinary dense model with the same weights. `max_size`, in
-    bytes or as "80MB", is how much of a BitStack checkpoint to read.
+    bytes or as "80MB", is how much of a BitStack checkpoint to read. `streamed=True` makes the
+    `forward` of a low-rank model take less memory for long inputs, and more time.
     """
     location = hub.locate(model, revision, code=trust_remote_code)
     manifest, options = read_manifest(location.folder), {}
@@ -45,7 +48,10 @@ def load(
         if hasattr(config, "quantization_config"):
             config.quantization_config = manifest.model_dump(mode="json")
     loaded = load_any(location, dtype, device_map, trust_remote_code, **options)
-    return expanded(loaded) if expand else loaded
+    loaded = expanded(loaded) if expand else loaded
+    if streamed:
+        stream(loaded)
+    return loaded
 
 
 def _bytes(size: int | float | str) -> int:

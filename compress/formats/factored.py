@@ -1,6 +1,7 @@
 """Matrices that are stored, and multiplied, as their factors."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import ClassVar
 
 import opt_einsum
@@ -21,6 +22,7 @@ from compress.formats.dense import Dense
 from compress.formats.node import Node
 
 Multiply = Callable[[torch.Tensor], torch.Tensor]
+CORES = "iqr,arbs,qsj"  # A network's last, middle and first.
 
 
 class Factored(Node):
@@ -124,14 +126,24 @@ class Network(Factored):
         return [(q * s, self.columns // b), (a * r, b * s), (self.rows // a, q * r)]
 
     def decode(self, tensors: Tensors) -> torch.Tensor:
-        (b, q, a), (first, middle, last) = self.copies, (p.decode() for p in self.split(tensors))
+        return self.rebuilt(*(part.decode() for part in self.split(tensors)))
+
+    def is_rebuilt_for(self, tokens: int) -> bool:
+        """Whether the cheapest order joins the cores first. Nodes are never joined."""
+        are_plain = not any(isinstance(part, Node) for part in self.parts.values())
+        return are_plain and _joins_cores_first(self, 1 << tokens.bit_length() >> 1)
+
+    def rebuilt(
+        self, first: torch.Tensor, middle: torch.Tensor, last: torch.Tensor
+    ) -> torch.Tensor:
+        """The blocks of rows that these whole blocks of the middle core's rows make."""
+        b, q, _ = self.copies
         cores = (
             last.unflatten(1, (q, -1)),
-            middle.view(a, len(middle) // a, b, -1),
+            middle.view(-1, last.shape[1] // q, b, len(first) // q),
             first.unflatten(0, (q, -1)),
         )
-        matrix: torch.Tensor = opt_einsum.contract("iqr,arbs,qsj->aibj", *cores, optimize="optimal")
-        return matrix.reshape(self.rows, self.columns)
+        return _joining(*(core.shape for core in cores))(*cores).reshape(-1, self.columns)
 
     def apply(self, tensors: Tensors, parts: Sequence[Multiply], x: torch.Tensor) -> torch.Tensor:
         tokens, before = len(x), 1
@@ -139,3 +151,20 @@ class Network(Factored):
             x = x.reshape(tokens, before, copies, part.columns // before).transpose(1, 2)
             x, before = multiply(x.reshape(tokens * copies, part.columns)), copies
         return x.reshape(tokens, self.rows)
+
+
+@cache
+def _joining(*shapes: torch.Size) -> Callable[..., torch.Tensor]:
+    return opt_einsum.contract_expression(f"{CORES}->aibj", *shapes, optimize="optimal")
+
+
+@cache
+def _joins_cores_first(network: Network, tokens: int) -> bool:
+    (b, q, a), first, last = network.copies, network.first, network.last
+    r, s = last.columns // q, first.rows // q
+    shapes = (last.rows, q, r), (a, r, b, s), (q, s, first.columns), (tokens, b, first.columns)
+    path, _ = opt_einsum.contract_path(
+        f"{CORES},tbj->tai", *shapes, shapes=True, optimize="optimal"
+    )
+    # x is the last operand, until the results of joins are put after it.
+    return 3 not in path[0] and 1 not in path[1]

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from compress.formats import Format, Grid, Lossless, Node, Tensors, Weight
+from compress.formats import Format, InGroups, Lossless, Network, Node, Tensors, Weight
 
 
 class Kernel:
@@ -77,6 +77,15 @@ class NodeKernel(Kernel):
         return self.format.holding(self.tensors, *(part.stored() for part in self.parts))
 
 
+def multiply_rebuilding(format: Network, cores: Sequence[Kernel], x: torch.Tensor) -> torch.Tensor:
+    """For long prompts. One block of rows exists at a time."""
+    first, middle, last = cores
+    ends = [core.lookup(torch.arange(core.format.rows, device=x.device)) for core in (first, last)]
+    blocks = torch.arange(middle.format.rows, device=x.device).chunk(format.copies[2])
+    tiles = (format.rebuilt(ends[0], middle.lookup(rows), ends[1]) for rows in blocks)
+    return torch.cat([x @ tile.to(x.dtype).T for tile in tiles], dim=1)
+
+
 class LosslessKernel(Kernel):
     """Holds the weight in its fixed-length form."""
 
@@ -102,7 +111,7 @@ class LosslessKernel(Kernel):
 
 def has_kernels(format: Format) -> bool:
     """Whether every part is built in, and its groups are whole tiles of 16."""
-    if isinstance(format, Grid) and format.groups > 1 and format.group_size % 16:
+    if isinstance(format, InGroups) and format.groups > 1 and format.group_size % 16:
         return False
     parts = format.parts.values() if isinstance(format, Node) else ()
     return type(format).__module__.startswith("compress.") and all(map(has_kernels, parts))

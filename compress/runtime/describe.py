@@ -14,6 +14,7 @@ from compress.kernels.cpu.extension import NativeKernel, native
 from compress.kv.reader import Reader
 from compress.models.packed import PackedEmbedding, PackedLinear, PackedModule
 from compress.runtime.families import NotCovered, activation_of, check_covered, check_family
+from compress.runtime.streamed import Streamed
 
 NOTHING = np.empty(0, np.float32)
 
@@ -128,7 +129,7 @@ class Description:
 def disturbance(module: nn.Module) -> str | None:
     """What the native step would skip, if it stood in for this module."""
     forward = vars(module).get("forward")
-    if (forward.replaced if isinstance(forward, Reader) else forward) is not None:
+    if (forward.replaced if isinstance(forward, Reader | Streamed) else forward) is not None:
         return "a module's forward is replaced, as offloading does"
     if module.training:
         return "it is in training mode"

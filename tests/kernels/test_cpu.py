@@ -178,3 +178,10 @@ def test_moments(isa, tokens, m, n):
     norms = a.norm(dim=0)[:, None]
     assert ((cross - 1 - a.T @ b).abs() <= 0.005 * norms * b.norm(dim=0) + 1e-6).all()
     assert ((own - a.T @ a).triu().abs() <= 0.005 * norms * norms.T).all()
+
+
+def test_a_ring_is_rebuilt_for_long_prompts_only():
+    weight = shaped("ring", random_matrix(64, 128))
+    x = random_matrix(2048, 128, seed=1)
+    assert [weight.format.is_rebuilt_for(tokens) for tokens in (0, 1, 2048)] == [False, False, True]
+    assert relative_error(prepare(weight, CPU).multiply(x), weight.reference(x)) < 1e-5

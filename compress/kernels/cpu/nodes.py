@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from compress.formats import (
     Integer,
     Lossless,
@@ -14,7 +16,7 @@ from compress.formats import (
     Transformed,
     Weight,
 )
-from compress.kernels.base import LosslessKernel, NodeKernel
+from compress.kernels.base import LosslessKernel, NodeKernel, multiply_rebuilding
 from compress.kernels.cpu.extension import NativeKernel, native
 from compress.kernels.cpu.inputs import native_rounding, native_transform
 from compress.kernels.cpu.integer import IntegerKernel
@@ -55,6 +57,11 @@ class NativeNodeKernel(NativeKernel, NodeKernel):
         else:
             build = native.SumLinear if isinstance(format, Sum) else native.ProductLinear
             self.linear = build(*parts)
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.format, Network) and self.format.is_rebuilt_for(len(x)):
+            return multiply_rebuilding(self.format, self.parts, x.float())
+        return super().multiply(x)
 
 
 class NativeLosslessKernel(NativeKernel, LosslessKernel):

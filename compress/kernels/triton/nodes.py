@@ -19,7 +19,7 @@ from compress.formats import (
     Transformed,
     Weight,
 )
-from compress.kernels.base import Kernel, LosslessKernel, NodeKernel
+from compress.kernels.base import Kernel, LosslessKernel, NodeKernel, multiply_rebuilding
 from compress.kernels.triton import launch as launching
 from compress.kernels.triton.float4 import Float4Kernel
 from compress.kernels.triton.leaves import (
@@ -76,6 +76,9 @@ class TransformedKernel(TritonNodeKernel):
             return inner.multiply(x, change)
         return inner.multiply(transformed(x, change))
 
+    def decoded_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.format.transform(self.tensors).transpose(self.parts[0].decoded_rows(rows))
+
 
 class RoundedKernel(TritonNodeKernel):
     format: Rounded
@@ -99,6 +102,8 @@ class FactoredKernel(TritonNodeKernel):
     format: Factored
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.format, Network) and self.format.is_rebuilt_for(len(x)):
+            return multiply_rebuilding(self.format, self.parts, x)
         products = [lambda y, part=part: part.multiply(y).to(x.dtype) for part in self.parts]
         return self.format.apply(self.tensors, products, x)
 
