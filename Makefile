@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 
 # Idle threads must sleep, or the two processes would spin on each other's cores.
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

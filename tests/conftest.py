@@ -12,6 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 
+LONGEST_FILES = ("test_compiled", "test_triton", "test_other_builds", "test_real_model")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the processes end together."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_assets_cache(tmp_path_factory):

@@ -74,7 +74,7 @@ def test_identical_tokens_and_a_dead_channel(method):
     format = Integer(rows=16, columns=64, group_size=32, bits=4)
     # A coder's tables take about two bits for each of so few weights.
     options = solver.options(**{"bits": 6} if "ecq" in method else {})
-    if method == "bitstack":
+    if method in ("bitstack", "trellis"):
         format = solver.layout(Layout(format), options).leaf
     weight = solver.solve(problem, format, options)
     assert (weight.decode() - matrix).norm() < 0.2 * matrix.norm()
