@@ -59,9 +59,6 @@ class Trace(Entry):
         head = f"{self.model.structure.head}.weight"
         heads = {name: tensors[first] for name, first in tied.items() if first in tensors}
         self.model.load(heads | ({head: tensors[head]} if head in tensors else {}))
-        self.rewind()
-
-    def rewind(self) -> None:
         self.enter(self.before(0))
 
     def before(self, block: int) -> Tape:

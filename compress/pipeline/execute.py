@@ -26,7 +26,7 @@ from compress.pipeline.planner import Planner
 from compress.pipeline.team import ALONE, Team
 from compress.pipeline.trimmer import Trimmer
 from compress.pipeline.workspace import Workspace
-from compress.recover.distil import Distillation, mean_kl
+from compress.recover.distil import Distillation, Teacher, mean_kl
 from compress.recover.student import Student
 
 MOST_TRIES = 5
@@ -42,6 +42,8 @@ class Execution:
         self._planner, self._recipe, self._workspace = planner, planner.recipe, workspace
         # If the text is short, as large a share of it is held out.
         asked, held = self._recipe.calibration.samples or 0, self._recipe.held_out
+        self._fresh = windows[asked + held :] if self._recipe.fresh else []
+        windows = windows[: len(windows) - len(self._fresh)]
         if held and len(windows) < 2:
             raise CompressError(
                 "the text is too short to hold some out: give more, or lower --seq-len"
@@ -110,13 +112,12 @@ class Execution:
         assert step
         specs = Shards.open(draft.folder / name for name in draft.shards).specs
         student = Student(self._load(draft), list(draft.plan.projections), specs, step.qat)
-        trained = in_batches(self._windows)
-        batches = trained + in_batches(self._held_out)
-        teacher = Trace(planner.source, batches, planner.device, folder / "teacher", kept=2)
+        texts = in_batches(self._fresh), in_batches(self._windows)
+        teacher = Teacher(planner.source, self._teacher, *texts)
         origins = (
             planner.trim.blocks if planner.trim else list(range(len(draft.plan.structure.blocks)))
         )
-        tuned, recovery = Distillation(student, teacher, len(trained), step, folder).run(origins)
+        tuned, recovery = Distillation(student, teacher, step, folder).run(origins)
         return replace(draft.rewritten(folder / "recovered", tuned, codes=False), recovery=recovery)
 
     def _smallest_within(self, limit: float) -> Draft:
@@ -125,7 +126,7 @@ class Execution:
         for attempt in range(MOST_TRIES):
             plan, own = self._planner.plan(predicted), self._workspace.part(f"try-{attempt}")
             draft = self._make(plan, own)
-            kl = mean_kl(self._teacher, self._load(draft), range(len(self._teacher.batches)))
+            kl = mean_kl(self._teacher, self._load(draft))
             log.info("At %s, the held-out KL is %.3g.", size(plan.weight_bytes), kl)
             for scratch in (own.scratch, own.streams(0), own.streams(1)):
                 shutil.rmtree(scratch, ignore_errors=True)

@@ -39,7 +39,7 @@ def own_windows(
         samples, seq_len = recipe.calibration.samples, recipe.calibration.seq_len
         assert samples and seq_len  # noqa: PT018
         windows = write_windows(
-            model, source.tokenizer, samples + recipe.held_out, seq_len, recipe.seed
+            model, source.tokenizer, samples + recipe.held_out + recipe.fresh, seq_len, recipe.seed
         )
         del model
         gc.collect()

@@ -216,7 +216,9 @@ def _given_windows(planner: Planner, calib: TextSource | None) -> list[Any]:
         return calibration_inputs(calib, model, reader, samples, seq_len, recipe.seed)
     samples += recipe.held_out
     texts = documents(calib, source.tokenizer)
-    windows = calibration_windows(texts, source.tokenizer, samples, seq_len, recipe.seed)
+    windows = calibration_windows(
+        texts, source.tokenizer, samples + recipe.fresh, seq_len, recipe.seed
+    )
     ids, known = torch.cat(windows), source.config.get_text_config().vocab_size
     if ids.min() < 0 or ids.max() >= known:
         raise CompressError(

@@ -181,6 +181,12 @@ class Recipe(Section):
         checks = self.recovery or (self.target and self.target.max_kl)
         return max(2, (self.calibration.samples or 0) // HELD_OUT_SHARE) if checks else 0
 
+    @property
+    def fresh(self) -> int:
+        """The windows beyond those, which spare training from seeing any text twice."""
+        repeats = max(0, self.recovery.epochs - 1) if self.recovery else 0
+        return repeats * (self.calibration.samples or 0)
+
     def with_calibration(self, samples: int, seq_len: int) -> Self:
         return self.model_copy(
             update={"calibration": Calibration(samples=samples, seq_len=seq_len)}

@@ -1,9 +1,9 @@
 """Distillation of each block, then of the whole. Only what helps on held-out text is kept."""
 
 import math
-import random
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from compress.eval.dense import free_memory
 from compress.formats import Tensors
 from compress.kernels.precision import quick_products
 from compress.models.replay import Recorder
+from compress.models.source import Source
 from compress.models.streams import Tape
 from compress.models.walk import Trace
 from compress.recipe import Recover
@@ -29,29 +30,39 @@ WARM_UP = 0.05
 BYTES_A_TRAINED_VALUE = 24
 
 
-def kl_of(teacher: Trace, model: torch.nn.Module, batch: int) -> torch.Tensor:
-    with torch.no_grad():
-        p = teacher.logits(batch).log_softmax(-1).flatten(0, 1)
-    logits = model(teacher.batches[batch].to(p.device), use_cache=False).logits
-    q = logits.float().log_softmax(-1).flatten(0, 1)
+def kl_from(original: torch.Tensor, model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
+    """`original` has the teacher's logits."""
+    p = original.float().log_softmax(-1).flatten(0, 1)
+    q = model(ids.to(p.device), use_cache=False).logits.float().log_softmax(-1).flatten(0, 1)
     return torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean")
 
 
 @torch.no_grad()
-def mean_kl(teacher: Trace, model: torch.nn.Module, batches: range) -> float:
-    counts = [teacher.batches[batch].numel() for batch in batches]
-    kls = [float(kl_of(teacher, model, batch)) for batch in batches]
-    return sum(count * kl for count, kl in zip(counts, kls, strict=True)) / sum(counts)
+def mean_kl(teacher: Trace, model: torch.nn.Module) -> float:
+    total = sum(
+        ids.numel() * float(kl_from(teacher.logits(batch), model, ids))
+        for batch, ids in enumerate(teacher.batches)
+    )
+    return total / sum(ids.numel() for ids in teacher.batches)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    source: Source
+    held_out: Trace  # It has walked.
+    # The solvers have already fitted their own text, so training takes that last.
+    fresh: list[torch.Tensor]
+    calibration: list[torch.Tensor]
+
+    @property
+    def batches(self) -> list[torch.Tensor]:
+        return self.fresh + self.calibration
 
 
 class Distillation:
-    """The teacher's first `trained` batches are trained on, and the rest held out."""
-
-    def __init__(
-        self, student: Student, teacher: Trace, trained: int, step: Recover, folder: Path
-    ) -> None:
+    def __init__(self, student: Student, teacher: Teacher, step: Recover, folder: Path) -> None:
         self._student, self._teacher, self._step, self._folder = student, teacher, step, folder
-        self._train, self._held = range(trained), range(trained, len(teacher.batches))
+        self._device, self._epoch = teacher.held_out.model.device, len(teacher.calibration)
         self._accelerator = Accelerator(device_placement=False)
         self._tuned: Tensors = {}
         self._state: Recovery
@@ -59,9 +70,6 @@ class Distillation:
     def run(self, origins: list[int]) -> tuple[Tensors, Recovery]:
         """`origins` has the teacher's block that each of the student's came from."""
         self._started = time.monotonic()
-        with quick_products():
-            for _ in self._teacher.walk():
-                pass
         if not self._resume():
             kl = self._held_out_kl()
             self._state = Recovery(kl_before=kl, kl=kl)
@@ -84,8 +92,10 @@ class Distillation:
         return (time.monotonic() - self._started) / (60 * self._step.minutes)
 
     def _tune_blocks(self, origins: list[int]) -> None:
-        student, teacher = self._student, self._teacher
-        names, device = teacher.model.structure.blocks[: len(origins)], teacher.model.device
+        student, device = self._student, self._device
+        batches = self._teacher.batches[: self._epoch] + self._teacher.held_out.batches
+        teacher = Trace(self._teacher.source, batches, device, self._folder / "targets", kept=2)
+        names = teacher.model.structure.blocks[: len(origins)]
         record, calls, states = (
             Recorder(student.model, names),
             [],
@@ -94,12 +104,13 @@ class Distillation:
         for batch, ids in enumerate(teacher.batches):
             states[batch], own = record(ids.to(device))
             calls.append(own)
-        teacher.rewind()
         tuned: Tensors = {}
         before: Tensors = {}
         with progress("Tuning the blocks", len(names)) as advance, quick_products():
             for origin in teacher.walk():
-                if origin not in origins or self._time_used() > BLOCKS_SHARE:
+                if self._time_used() > BLOCKS_SHARE:
+                    break
+                if origin not in origins:
                     continue
                 index, targets = origins.index(origin), teacher.before(origin + 1)
                 block = student.model.get_submodule(names[index])
@@ -125,27 +136,32 @@ class Distillation:
             student.take(before)
 
     def _tune_block(self, prefix: str, loss: Callable[[int], torch.Tensor]) -> Tensors:
+        held = range(self._epoch, self._epoch + len(self._teacher.held_out.batches))
         with self._student.opened(prefix) as opened:
-            start = sum(float(loss(batch)) for batch in self._held)
-            for _ in self._steps(opened, loss, 0, len(self._train), lambda: 0.0):
+            start = sum(float(loss(batch)) for batch in held)
+            for _ in self._steps(opened, loss, 0, self._epoch, lambda: 0.0):
                 pass
-            helped = sum(float(loss(batch)) for batch in self._held) < start
+            helped = sum(float(loss(batch)) for batch in held) < start
             return self._student.stored(opened) if helped else {}
 
     def _tune_whole(self) -> None:
-        student, state, total = self._student, self._state, self._step.epochs * len(self._train)
+        student, state, total = self._student, self._state, self._step.epochs * self._epoch
         if state.steps >= total or self._time_used() >= 1:
             return
-        if self._memory_needed() > free_memory(self._teacher.model.device):
+        if self._memory_needed() > free_memory(self._device):
             state.notes.append("The whole model was not tuned, for lack of memory.")
             return
+        original, batches = self._teacher.source.whole(self._device), self._teacher.batches
         used, checks = self._time_used(), 0
 
         def timed() -> float:
             return (self._time_used() - used) / (0.97 - used) if used < 0.97 else 1.0
 
-        def loss(batch: int) -> torch.Tensor:
-            return kl_of(self._teacher, student.model, batch)
+        def loss(step: int) -> torch.Tensor:
+            ids = batches[step % len(batches)].to(self._device)
+            with torch.no_grad():
+                logits = original(ids, use_cache=False).logits
+            return kl_from(logits, student.model, ids)
 
         with (
             student.opened("") as opened,
@@ -170,11 +186,10 @@ class Distillation:
     ) -> Iterator[float]:
         """Yields the share that is done, of the steps or of the time, after each."""
         optimizer = torch.optim.Adam(opened.parameters, betas=(0.9, 0.95), eps=1e-12, fused=True)
-        rate, count, done = self._rate, len(self._train), first / total
+        rate, done = self._rate, first / total
         for step in range(first, total):
-            batch = random.Random(step // count).sample(self._train, count)[step % count]
             with torch.enable_grad():
-                self._accelerator.backward(loss(batch))
+                self._accelerator.backward(loss(step))
             if not torch.nn.utils.get_total_norm(
                 [p.grad for p in opened.parameters if p.grad is not None]
             ).isfinite():
@@ -190,17 +205,18 @@ class Distillation:
                 return
 
     def _memory_needed(self) -> int:
-        """Training holds every matrix dense, with a batch's activations."""
-        shapes, tokens = self._teacher.model.shapes.values(), self._teacher.batches[0].numel()
+        """Training holds every matrix dense, and the original's, with a batch's activations."""
+        shapes = self._teacher.held_out.model.shapes.values()
+        tokens = self._teacher.calibration[0].numel()
         words = self._student.model.config.get_text_config().vocab_size
-        dense = sum(8 * shape.numel() + 8 * tokens * sum(shape) for shape in shapes)
+        dense = sum(12 * shape.numel() + 8 * tokens * sum(shape) for shape in shapes)
         return (
             dense + 24 * tokens * words + BYTES_A_TRAINED_VALUE * self._student.trainable_values()
         )
 
     def _held_out_kl(self) -> float:
         with quick_products():
-            return mean_kl(self._teacher, self._student.model, self._held)
+            return mean_kl(self._teacher.held_out, self._student.model)
 
     def _keep_if_better(self, tensors: Tensors) -> bool:
         """The model must be running with them."""

@@ -7,6 +7,7 @@ from compress.formats import Format, Integer, Masked, Node, Rounded, Tensors, We
 from compress.formats.bits import pack_bits, unpack_bits
 
 VALUE_UNIT = 0.2  # A row's values all move the same way at first, which adds up.
+FACTOR_UNIT = 0.65  # Of scales and norms. Longer steps add more noise than they remove.
 CODE_UNIT = 30.0  # Codes must move by half a step to change at all.
 
 
@@ -22,7 +23,7 @@ class Offset(nn.Module):
     def of(name: str, start: torch.Tensor) -> "Offset":
         is_factor = start.ndim < 2 or "scales" in name
         sizes = start.float().abs() if is_factor else start.float().square().mean(-1, True).sqrt()
-        return Offset(start, sizes if is_factor else VALUE_UNIT * sizes)
+        return Offset(start, (FACTOR_UNIT if is_factor else VALUE_UNIT) * sizes)
 
     def forward(self) -> torch.Tensor:
         return self.start + self.unit * self.change

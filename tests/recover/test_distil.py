@@ -59,6 +59,22 @@ def test_it_resumes(source, out, monkeypatch, caplog):
     assert "Resuming the distillation after 6 steps" in caplog.text
 
 
+def test_training_takes_new_text_while_there_is_some(source, out, monkeypatch):
+    kl_from, seen = distil.kl_from, {True: [], False: []}
+
+    def watched(original, model, ids):
+        seen[torch.is_grad_enabled()] += map(tuple, ids.tolist())
+        return kl_from(original, model, ids)
+
+    monkeypatch.setattr(distil, "kl_from", watched)
+    recipe = {"steps": [{"method": "rtn"}, {"kind": "recover", "epochs": 3, "blocks": False}]}
+    compress.run(source, out, recipe=recipe, **TEXT | {"samples": 8})
+    trained, held_out = seen[True], seen[False]
+    assert len(set(trained)) == len(trained) == 24
+    assert held_out
+    assert not set(trained) & set(held_out)
+
+
 def test_the_time_budget_ends_it(source, out):
     assert recovered(source, out, [{"method": "rtn"}], minutes=1e-6).recovery.steps == 0
 
