@@ -17,6 +17,9 @@ from compress.solve import Layout, Options, Problem, register_method
 
 # Of the scale that suits Gaussian weights. The more levels there are, the more clipping costs.
 STRETCHES = {2: (1.02,), 3: (1.02,), 4: (0.98, 1.07), 5: (0.98, 1.1)}
+# A row whose weight lies in one block of the rotation, such as one head, is clipped by those. So
+# one that loses this many times the usual share tries wider levels too.
+CLIPPED, WIDER = 1.5, (1.3, 1.7, 2.2, 3.0, 4.0)
 SLAB_VALUES = 1 << 22
 
 
@@ -35,18 +38,25 @@ def trellis(problem: Problem, format: Trellis, options: Options) -> Weight:
     paths = _paths(problem.importance())
     order = torch.cat(paths)
     upper = problem.factor(order.flip(0)).flip(0, 1)  # H = R Rᵀ, as in the sweep.
-    stretches = problem.weight.new_tensor(STRETCHES[format.bits])
-    parts = []
-    for rows in problem.weight.split(max(1, SLAB_VALUES // format.columns)):
-        scales = (stretches[:, None, None] * _fitting_scales(rows, format)).half().flatten(0, 1)
+
+    def solve(rows: torch.Tensor, stretches: tuple[float, ...]) -> tuple[torch.Tensor, ...]:
+        """Each row's codes, scales and loss, at the stretch that suits it best."""
+        tried = rows.new_tensor(stretches)[:, None, None] * _fitting_scales(rows, format)
+        scales = tried.half().flatten(0, 1)
         steps = format.by_column(scales).T[order]
-        codes, losses = _follow(
-            rows.T[order].repeat(1, len(stretches)), steps, upper, paths, format
-        )
+        codes, losses = _follow(rows.T[order].repeat(1, len(tried)), steps, upper, paths, format)
         best = losses.view(-1, len(rows)).argmin(0) * len(rows)
         best += torch.arange(len(rows), device=best.device)
-        packed = pack_bits(codes[order.argsort()[:, None], best].T, format.bits)
-        parts.append(Weight(format.with_rows(len(rows)), {"codes": packed, "scales": scales[best]}))
+        return codes[order.argsort()[:, None], best].T, scales[best], losses[best]
+
+    usual, parts = STRETCHES[format.bits], []
+    for rows in problem.weight.split(max(1, SLAB_VALUES // format.columns)):
+        codes, scales, losses = solve(rows, usual)
+        shares = losses / rows.square().sum(1)
+        if (clipped := shares > CLIPPED * shares.nanmedian()).any():
+            codes[clipped], scales[clipped], _ = solve(rows[clipped], usual + WIDER)
+        tensors = {"codes": pack_bits(codes, format.bits), "scales": scales}
+        parts.append(Weight(format.with_rows(len(rows)), tensors))
     return Weight.stack(parts)
 
 

@@ -68,3 +68,9 @@ def test_zero_rows_and_groups_stay_zero_at_any_width(columns):
     assert not found[0].any()
     assert not found[1, :128].any()
     assert relative_error(found, matrix) < 0.2
+
+
+def test_a_row_whose_weight_is_in_one_head_is_not_clipped():
+    matrix = random_matrix(16, 960)
+    matrix[0, 64:] *= 0.01
+    assert relative_error(solved(Problem(matrix), 4)[0], matrix[0]) < 0.25
