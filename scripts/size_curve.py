@@ -3,7 +3,8 @@
     pip install matplotlib
     python scripts/size_curve.py docs/figures/targets.csv --calib c4.jsonl --text wikitext2.txt
 
-A row has a model, a series, and either the flags of `compress run` or a GGUF file.
+A row has a model, a series, and either the flags of `compress run` or a GGUF file. Flags that this
+script does not know go to every run.
 """
 
 import argparse
@@ -21,14 +22,16 @@ import compress
 Point = dict[str, str]
 
 
-def measure(point: Point, calib: str, text: str) -> None:
+def measure(point: Point, flags: list[str], text: str, windows: int) -> None:
     with TemporaryDirectory() as folder:
         subject = point["made by"]
         if not subject.endswith(".gguf"):
-            command = ["compress", "run", point["model"], "-o", folder, "--calib", calib]
+            command = ["compress", "run", point["model"], "-o", folder, *flags]
             subprocess.run([sys.executable, "-m", *command, *shlex.split(subject)], check=True)
             subject = folder
-        (score,) = compress.evaluate(subject, baseline=point["model"], text=text).models
+        (score,) = compress.evaluate(
+            subject, baseline=point["model"], text=text, windows=windows
+        ).models
     point |= {"MB": f"{score.weight_bytes / 1e6:.1f}", "KL": f"{score.kl:.3g}"}
 
 
@@ -65,12 +68,12 @@ def draw(points: list[Point], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path)
-    parser.add_argument("--calib")
     parser.add_argument("--text")
-    options = parser.parse_args()
+    parser.add_argument("--windows", type=int, default=32)
+    options, flags = parser.parse_known_args()
     points = list(csv.DictReader(options.table.read_text().splitlines()))
     for point in (point for point in points if not point["KL"]):
-        measure(point, options.calib, options.text)
+        measure(point, flags, options.text, options.windows)
         with options.table.open("w", newline="") as file:
             writer = csv.DictWriter(file, list(point), lineterminator="\n")
             writer.writeheader()
