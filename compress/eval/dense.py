@@ -15,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from compress.display import log
 from compress.eval.subjects import PLAIN, Subject
 from compress.formats import Tensors
+from compress.kernels.precision import has_bf16_products
 from compress.models.kinds import class_of
 from compress.models.source import build_skeleton, open_source, stored_names
 from compress.models.structure import find_structure
@@ -100,7 +101,7 @@ class FastProducts(TorchFunctionMode):
 def _gains(x: torch.Tensor, weight: torch.Tensor) -> bool:
     if not (x.is_cpu and x.numel() and torch.backends.mkldnn.is_available()):
         return False
-    slow_bf16 = x.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()
+    slow_bf16 = x.dtype == torch.bfloat16 and not has_bf16_products(x.device)
     return x.ndim > 1 and x.dtype == weight.dtype and (x.dtype == torch.float32 or slow_bf16)
 
 

@@ -18,3 +18,10 @@ def quick_products() -> Iterator[None]:
     finally:
         for backend, precision in before.items():
             backend.fp32_precision = precision
+
+
+def has_bf16_products(device: torch.device) -> bool:
+    """Without instructions for them, they are far slower than FP32's."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())

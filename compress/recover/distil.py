@@ -15,26 +15,26 @@ from compress.display import log, progress
 from compress.eval.cache import write_whole
 from compress.eval.dense import free_memory
 from compress.formats import Tensors
-from compress.kernels.precision import quick_products
+from compress.kernels.precision import has_bf16_products, quick_products
 from compress.models.replay import Recorder
 from compress.models.source import Source
 from compress.models.streams import Tape
 from compress.models.walk import Trace
 from compress.recipe import Recover
+from compress.recover.loss import divergence
 from compress.recover.student import Opened, Student
 
 RATE_AT_UNIT_KL = 4e-3
 BLOCKS_SHARE = 0.15  # Of the time, at most.
 CHECKS = 8
 WARM_UP = 0.05
+KL_THAT_HIDES_BF16 = 0.05
 BYTES_A_TRAINED_VALUE = 24
 
 
 def kl_from(original: torch.Tensor, model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
     """`original` has the teacher's logits."""
-    p = original.float().log_softmax(-1).flatten(0, 1)
-    q = model(ids.to(p.device), use_cache=False).logits.float().log_softmax(-1).flatten(0, 1)
-    return torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean")
+    return divergence(original, model(ids.to(original.device), use_cache=False).logits)
 
 
 @torch.no_grad()
@@ -87,6 +87,11 @@ class Distillation:
             min(1, max(0, self._state.kl))
         )
 
+    @property
+    def _rough(self) -> bool:
+        """Whether training multiplies in BF16. The held-out checks never do."""
+        return self._state.kl_before > KL_THAT_HIDES_BF16 and has_bf16_products(self._device)
+
     def _time_used(self) -> float:
         """As a share of the budget."""
         return (time.monotonic() - self._started) / (60 * self._step.minutes)
@@ -137,7 +142,7 @@ class Distillation:
 
     def _tune_block(self, prefix: str, loss: Callable[[int], torch.Tensor]) -> Tensors:
         held = range(self._epoch, self._epoch + len(self._teacher.held_out.batches))
-        with self._student.opened(prefix) as opened:
+        with self._student.opened(prefix, self._rough) as opened:
             start = sum(float(loss(batch)) for batch in held)
             for _ in self._steps(opened, loss, 0, self._epoch, lambda: 0.0):
                 pass
@@ -159,12 +164,12 @@ class Distillation:
 
         def loss(step: int) -> torch.Tensor:
             ids = batches[step % len(batches)].to(self._device)
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast(ids.device.type, torch.bfloat16, self._rough):
                 logits = original(ids, use_cache=False).logits
             return kl_from(logits, student.model, ids)
 
         with (
-            student.opened("") as opened,
+            student.opened("", self._rough) as opened,
             progress("Distilling", CHECKS) as advance,
             quick_products(),
         ):

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from compress.formats import Dense, Tensors, TensorSpec, Weight
 from compress.models.packed import PackedLinear
 from compress.models.structure import matrix_of
-from compress.recover.tunable import Offset, Tunable
+from compress.recover.tunable import Offset, RoughHead, Tunable
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,16 @@ class Student:
         self._transposed = {name for name, m in model.named_modules() if isinstance(m, Conv1D)}
 
     @contextmanager
-    def opened(self, prefix: str) -> Iterator[Opened]:
-        """Makes all under a name trainable for a while. The model then is as it was."""
+    def opened(self, prefix: str, rough: bool) -> Iterator[Opened]:
+        """Makes all under a name trainable for a while. The model then is as it was.
+
+        If `rough`, products are in BF16 while gradients are on.
+        """
         model, found = self.model, dict(self.model.named_modules())
         before = {n: found[n] for n in self._projections if n.startswith(prefix) and n in found}
-        weights = {n: Tunable(self._weight(n, m), m.bias, self._qat) for n, m in before.items()}
+        weights = {
+            n: Tunable(self._weight(n, m), m.bias, self._qat, rough) for n, m in before.items()
+        }
         vectors = {
             name: Offset.of(name, vector.detach().to(self._specs[name].dtype))
             for name, vector in model.named_parameters()
@@ -64,9 +69,13 @@ class Student:
             if name.rpartition(".")[0] not in before
         }
         places = {name: name.rpartition(".")[::2] for name in vectors}
+        stand_ins: dict[str, nn.Module] = dict(weights)
+        if rough and not prefix and isinstance(head := model.get_output_embeddings(), nn.Linear):
+            name = next(name for name, module in found.items() if module is head)
+            before[name], stand_ins[name] = head, weights.get(name) or RoughHead(head)
         try:
-            for name, tunable in weights.items():
-                model.set_submodule(name, tunable)
+            for name, module in stand_ins.items():
+                model.set_submodule(name, module)
             for name, (owner, leaf) in places.items():
                 parametrize.register_parametrization(found[owner], leaf, _Replacing(vectors[name]))
             yield Opened(weights, vectors)

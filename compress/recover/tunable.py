@@ -5,6 +5,7 @@ from torch import nn
 
 from compress.formats import Format, Integer, Masked, Node, Rounded, Tensors, Weight
 from compress.formats.bits import pack_bits, unpack_bits
+from compress.models.packed import PackedLinear
 
 VALUE_UNIT = 0.2  # A row's values all move the same way at first, which adds up.
 FACTOR_UNIT = 0.65  # Of scales and norms. Longer steps add more noise than they remove.
@@ -35,7 +36,9 @@ class Offset(nn.Module):
 class Tunable(nn.Module):
     """Masks, orders and codes stay as they are, so the format survives."""
 
-    def __init__(self, weight: Weight, bias: torch.Tensor | None, trains_codes: bool) -> None:
+    def __init__(
+        self, weight: Weight, bias: torch.Tensor | None, trains_codes: bool, rough: bool
+    ) -> None:
         super().__init__()
         self.format, self._tensors, self.bias = weight.format, weight.tensors, bias
         names = [name for name in weight.format.trainable() if name != "static_scale"]
@@ -45,6 +48,7 @@ class Tunable(nn.Module):
         for name, grid in self._grids.items():
             codes = unpack_bits(weight.tensors[name], grid.bits, grid.columns)
             self.offsets[name] = Offset(codes, CODE_UNIT)
+        self._rough = rough
         self._places: torch.Tensor | None = None
         self._registered = nn.ModuleList(self.offsets.values())
 
@@ -59,7 +63,8 @@ class Tunable(nn.Module):
             latent = tensors[name]  # The gradient goes straight through its rounding.
             tensors[name] = latent + (latent.round().clamp(0, 2**grid.bits - 1) - latent).detach()
         rows = x.reshape(-1, x.shape[-1])
-        y = rows @ self._decoded(tensors).T
+        dtype = torch.bfloat16 if self._rough and torch.is_grad_enabled() else x.dtype
+        y = (rows.to(dtype) @ self._decoded(tensors).to(dtype).T).to(x.dtype)
         if _rounds_inputs(self.format):
             with torch.no_grad():
                 rounding = self.format.reference(tensors, rows) - y
@@ -84,6 +89,23 @@ class Tunable(nn.Module):
             codes = self.offsets[name]().detach().round().clamp(0, 2**grid.bits - 1)
             tensors[name] = pack_bits(codes.to(torch.uint8), grid.bits)
         return tensors
+
+
+class RoughHead(nn.Module):
+    """A head that is not trained, as a BF16 matrix while gradients are on."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.head, self.weight = head, head.weight
+        matrix = head.stored().decode() if isinstance(head, PackedLinear) else head.weight
+        self._matrix = matrix.detach().to(head.weight.device, torch.bfloat16)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            exact: torch.Tensor = self.head(x)
+            return exact
+        y = x.bfloat16() @ self._matrix.T
+        return y if self.head.bias is None else y + self.head.bias
 
 
 def _rounds_inputs(format: Format) -> bool:

@@ -33,6 +33,13 @@ def test_training_lowers_the_loss_of_the_reloaded_model(source, tmp_path, steps,
     assert best < plain
 
 
+@pytest.mark.parametrize("rough", [False, True])
+def test_it_trains_with_and_without_bf16(source, out, monkeypatch, rough):
+    monkeypatch.setattr(distil.Distillation, "_rough", rough)
+    recovery = recovered(source, out, [{"scheme": "W2A16", "method": "rtn"}]).recovery
+    assert recovery.kl < 0.95 * recovery.kl_before
+
+
 @pytest.mark.parametrize("rate", [50, 1e30])
 def test_training_that_fails_keeps_the_untrained_model(source, tmp_path, rate):
     steps = [{"scheme": "W4A16", "method": "rtn"}]

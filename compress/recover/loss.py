@@ -1,0 +1,34 @@
+"""The KL of two sets of logits. Fresh copies of them would cost a fifth of a CPU's training."""
+
+from typing import Any
+
+import torch
+
+SLAB_VALUES = {"cpu": 1 << 19, "cuda": 1 << 26}
+
+
+class _Divergence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, original: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        ctx.slope = torch.empty_like(logits) if ctx.needs_input_grad[1] else None
+        total = logits.new_zeros((), dtype=torch.float32)
+        height = max(1, SLAB_VALUES.get(logits.device.type, 1 << 24) // logits.shape[1])
+        for first in range(0, len(logits), height):
+            rows = slice(first, first + height)
+            log_p, log_q = (own[rows].float().log_softmax(-1) for own in (original, logits))
+            p = log_p.exp()
+            total += (p * (log_p - log_q)).sum()
+            if ctx.slope is not None:
+                ctx.slope[rows] = log_q.exp_() - p
+        return total / len(logits)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, torch.Tensor]:
+        slope, ctx.slope = ctx.slope, None
+        return None, slope.mul_(gradients[0] / len(slope))
+
+
+def divergence(original: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """KL(original ‖ logits) for a token, on average."""
+    kl: torch.Tensor = _Divergence.apply(original.flatten(0, -2), logits.flatten(0, -2))
+    return kl
