@@ -16,6 +16,7 @@ from compress.pipeline.workspace import Workspace
 from compress.recipe import Quantize, Recipe
 from compress.text.written import write_windows
 
+MOST_FRESH_EPOCHS = 3  # Writing more would take about as long as the training.
 # Small groups without a search are as faithful as large ones with it, and far quicker to make.
 COPY = Recipe(
     steps=(
@@ -38,9 +39,8 @@ def own_windows(
         model = load_any(hub.Location(copy.staged), dtype, device, source.trust_remote_code)
         samples, seq_len = recipe.calibration.samples, recipe.calibration.seq_len
         assert samples and seq_len  # noqa: PT018
-        windows = write_windows(
-            model, source.tokenizer, samples + recipe.held_out + recipe.fresh, seq_len, recipe.seed
-        )
+        count = samples + recipe.held_out + min(recipe.fresh, MOST_FRESH_EPOCHS * samples)
+        windows = write_windows(model, source.tokenizer, count, seq_len, recipe.seed)
         del model
         gc.collect()
         draft = folder / kept.name

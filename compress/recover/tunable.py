@@ -8,7 +8,7 @@ from compress.formats.bits import pack_bits, unpack_bits
 from compress.models.packed import PackedLinear
 
 VALUE_UNIT = 0.2  # A row's values all move the same way at first, which adds up.
-FACTOR_UNIT = 0.65  # Of scales and norms. Longer steps add more noise than they remove.
+SCALE_UNIT, VECTOR_UNIT = 1.0, 0.45  # Longer steps add more noise than they remove.
 CODE_UNIT = 30.0  # Codes must move by half a step to change at all.
 
 
@@ -22,9 +22,10 @@ class Offset(nn.Module):
 
     @staticmethod
     def of(name: str, start: torch.Tensor) -> "Offset":
-        is_factor = start.ndim < 2 or "scales" in name
-        sizes = start.float().abs() if is_factor else start.float().square().mean(-1, True).sqrt()
-        return Offset(start, (FACTOR_UNIT if is_factor else VALUE_UNIT) * sizes)
+        if start.ndim < 2 or "scales" in name:
+            unit = VECTOR_UNIT if start.ndim < 2 else SCALE_UNIT
+            return Offset(start, unit * start.float().abs())
+        return Offset(start, VALUE_UNIT * start.float().square().mean(-1, True).sqrt())
 
     def forward(self) -> torch.Tensor:
         return self.start + self.unit * self.change
