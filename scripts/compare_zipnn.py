@@ -16,7 +16,7 @@ from compress.entropy.codec import decode, encode
 from compress.models import hub
 from compress.models.shards import Shards
 
-REPEATS = 5
+REPEATS = 9
 
 
 def seconds(read: Callable[[Any], torch.Tensor], blobs: list[Any]) -> float:
@@ -36,8 +36,10 @@ def main() -> None:
         "ZipNN": (peer.decompress, [peer.compress(tensor.clone()) for tensor in tensors]),
     }
     print(f"| Coder, {threads} threads | Share of the size | Decoding, GB/s |\n|---|--:|--:|")
-    for name, (read, blobs) in coders.items():
-        fastest = min(seconds(read, blobs) for _ in range(REPEATS))
+    # In turns, as the cost of fresh pages drifts.
+    rounds = [{name: seconds(*coder) for name, coder in coders.items()} for _ in range(REPEATS)]
+    for name, (_, blobs) in coders.items():
+        fastest = min(times[name] for times in rounds)
         print(f"| {name} | {sum(map(len, blobs)) / total:.4f} | {total / fastest / 1e9:.2f} |")
 
 

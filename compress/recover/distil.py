@@ -25,7 +25,7 @@ from compress.recover.loss import divergence
 from compress.recover.student import Opened, Student
 
 RATE_AT_UNIT_KL = 4e-3
-BLOCKS_SHARE = 0.15  # Of the time, at most.
+BLOCKS_SHARE = 0.15  # Of the time, at most, if the whole model is tuned afterwards.
 CHECKS = 8
 WARM_UP = 0.05
 KL_THAT_HIDES_BF16 = 0.05
@@ -73,7 +73,7 @@ class Distillation:
         if not self._resume():
             kl = self._held_out_kl()
             self._state = Recovery(kl_before=kl, kl=kl)
-            if self._step.blocks:
+            if self._step.blocks and self._time_used() < 1:
                 self._tune_blocks(origins)
             self._save()
         self._tune_whole()
@@ -111,10 +111,9 @@ class Distillation:
             calls.append(own)
         tuned: Tensors = {}
         before: Tensors = {}
+        begun, is_last_stage = self._time_used(), not (self._step.epochs and self._fits())
         with progress("Tuning the blocks", len(names)) as advance, quick_products():
             for origin in teacher.walk():
-                if self._time_used() > BLOCKS_SHARE:
-                    break
                 if origin not in origins:
                     continue
                 index, targets = origins.index(origin), teacher.before(origin + 1)
@@ -137,6 +136,10 @@ class Distillation:
                 for batch, own in enumerate(calls):
                     states[batch] = own[index](block, states[batch])
                 advance(1)
+                # Later blocks were fitted to the untuned ones, so half a pass gains little.
+                whole_pass = (self._time_used() - begun) * len(names) / (index + 1)
+                if self._time_used() >= 1 or (whole_pass > BLOCKS_SHARE and not is_last_stage):
+                    break
         if not self._keep_if_better(tuned):
             student.take(before)
 
@@ -153,7 +156,7 @@ class Distillation:
         student, state, total = self._student, self._state, self._step.epochs * self._epoch
         if state.steps >= total or self._time_used() >= 1:
             return
-        if self._memory_needed() > free_memory(self._device):
+        if not self._fits():
             state.notes.append("The whole model was not tuned, for lack of memory.")
             return
         original, batches = self._teacher.source.whole(self._device), self._teacher.batches
@@ -209,15 +212,14 @@ class Distillation:
             if done >= 1:
                 return
 
-    def _memory_needed(self) -> int:
+    def _fits(self) -> bool:
         """Training holds every matrix dense, and the original's, with a batch's activations."""
         shapes = self._teacher.held_out.model.shapes.values()
         tokens = self._teacher.calibration[0].numel()
         words = self._student.model.config.get_text_config().vocab_size
         dense = sum(12 * shape.numel() + 8 * tokens * sum(shape) for shape in shapes)
-        return (
-            dense + 24 * tokens * words + BYTES_A_TRAINED_VALUE * self._student.trainable_values()
-        )
+        trained = BYTES_A_TRAINED_VALUE * self._student.trainable_values()
+        return bool(dense + 12 * tokens * words + trained <= free_memory(self._device))
 
     def _held_out_kl(self) -> float:
         with quick_products():

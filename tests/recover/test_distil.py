@@ -82,6 +82,19 @@ def test_training_takes_new_text_while_there_is_some(source, out, monkeypatch):
     assert not set(trained) & set(held_out)
 
 
+@pytest.mark.parametrize(("free", "tuned"), [(0, 2), (1 << 40, 1)])
+def test_blocks_outrun_their_share_only_if_the_whole_does_not_fit(
+    source, out, monkeypatch, free, tuned
+):
+    seen = []
+    monkeypatch.setattr(distil, "BLOCKS_SHARE", 0)
+    monkeypatch.setattr(distil, "free_memory", lambda device: free)
+    monkeypatch.setattr(distil.Distillation, "_tune_block", lambda *given: seen.append(1) or {})
+    recovery = recovered(source, out, [{"method": "rtn"}], epochs=1).recovery
+    assert len(seen) == tuned
+    assert bool(recovery.steps) == bool(free)
+
+
 def test_the_time_budget_ends_it(source, out):
     assert recovered(source, out, [{"method": "rtn"}], minutes=1e-6).recovery.steps == 0
 
