@@ -29,20 +29,23 @@ from compress.eval.subjects import open_subject
 from compress.eval.timing import Workload, rates
 from compress.formats import Weight
 from compress.models.packed import PackedModule
+from compress.pipeline.treatment import Treatment
+from compress.recipe import Quantize
 from compress.recipe.schemes import SCHEMES
 from compress.runtime.generate import why_not_native
-from compress.solve import METHODS
+from compress.solve import METHODS, Problem
 
 Step = dict[str, Any]
 CPU = torch.device("cpu")
 DRAWN_ROWS = 128
+OWN_PAGES = ("Q4_K_M", "bitstack", "ecq", "ecq-rtn")  # Their widths are not one scheme's.
 
 
 def steps_by_label() -> dict[str, Step]:
-    steps: list[Step] = [{"scheme": name} for name in SCHEMES]
+    steps: list[Step] = [{"scheme": name} for name in SCHEMES if name not in OWN_PAGES]
     steps += [{"scheme": name, "rotate": True} for name in ("W3A16", "W4A16", "W4A4")]
     steps += [{"scheme": "W4A16", "low_rank": 16}, {"scheme": "W4A16", "outliers": 0.01}]
-    methods = [method for method in METHODS.usable()[0] if method.name != "gptq"]
+    methods = [method for method in METHODS.usable()[0] if method.name not in ("gptq", *OWN_PAGES)]
     steps += [{"scheme": method.scheme, "method": method.name} for method in methods]
 
     def words(key: str, value: object) -> str:
@@ -66,7 +69,11 @@ def fill_blocks(model: PreTrainedModel, step: Step) -> None:
 
     @cache
     def weight(rows: int, columns: int) -> Weight:
-        drawn = rounded(step, random_matrix(DRAWN_ROWS, columns) / columns**0.5)
+        matrix = random_matrix(DRAWN_ROWS, columns) / columns**0.5
+        if step.get("method") == "trellis":  # It has no nearest level.
+            drawn = Treatment(torch.bfloat16, Quantize(**step)).solve_alone(Problem(matrix))
+        else:
+            drawn = rounded(step, matrix)
         whole = drawn.format.with_rows(rows)
         specs, copies = whole.specs(), -(-rows // DRAWN_ROWS)
         tiled = {n: torch.cat([t] * copies)[: specs[n].shape[0]] for n, t in drawn.tensors.items()}
