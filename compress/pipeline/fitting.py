@@ -24,7 +24,7 @@ from compress.text.written import cache_bytes
 CURVE_POINTS, CORRECTIONS = 8, 8
 UNUSED = 1e-4  # The share of a budget that is not worth another plan.
 USUAL_CONTEXT = 4096
-TRELLIS_SPEED = "0.6 to 0.8 times"
+TRELLIS_SPEED = "0.7 to 0.8 times"  # At 4 and 3 bits, on a 1.7B model with AVX-512.
 # The caches that --target-memory chooses from: the bits of a value, and about the KL that it adds.
 CACHES = {None: (16.0, 0.0), "int8": (8.4, 1e-5), "int4": (4.4, 3e-3)}
 EXACT_TOKENS = 52  # Of a packed cache: its sinks, its window and its room to grow.

@@ -25,7 +25,8 @@ from compress.recover.loss import divergence
 from compress.recover.student import Opened, Student
 
 RATE_AT_UNIT_KL = 4e-3
-BLOCKS_SHARE = 0.15  # Of the time, at most, if the whole model is tuned afterwards.
+# Of the time, at most, if the whole model is tuned afterwards. Solvers leave blocks little to gain.
+BLOCKS_SHARE = 0.05
 CHECKS = 8
 WARM_UP = 0.05
 KL_THAT_HIDES_BF16 = 0.05
