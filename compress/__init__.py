@@ -17,6 +17,7 @@ from compress.kernels import Kernel, register_kernel
 from compress.kv import CachePolicy, CacheQuantizer, register_cache
 from compress.pipeline.api import run
 from compress.pipeline.publish import VERSION
+from compress.publishing.api import release
 from compress.solve import Options, Problem, register_method
 from compress.solve.search import nearest
 from compress.solve.sweep import sweep
@@ -45,6 +46,7 @@ __all__ = [
     "register_format",
     "register_kernel",
     "register_method",
+    "release",
     "run",
     "sweep",
 ]

@@ -9,7 +9,7 @@ import huggingface_hub
 import transformers
 import typer
 
-from compress.cli import bench, catalog, evaluate, export, generate, inspect, run, serve
+from compress.cli import bench, catalog, evaluate, export, generate, inspect, release, run, serve
 from compress.display import log
 from compress.errors import CompressError
 from compress.models.device import naming_lack_of_memory
@@ -25,6 +25,7 @@ app.command("generate")(generate.command)
 app.command("serve")(serve.command)
 app.command("inspect")(inspect.command)
 app.command("export")(export.command)
+app.command("release")(release.command)
 app.command("list")(catalog.command)
 
 

@@ -30,6 +30,7 @@ class Exporter(ABC):
     Attributes:
         name: What `--format` and `--export-to` call it.
         schemes: The schemes to suggest, with the usual one first.
+        released: The schemes that a release has by default. With none, it makes no releases.
         menu: The steps that a target chooses from.
         caches: The KV caches that it can hold.
         fuses_projections: Whether projections with one input need one format.
@@ -37,6 +38,7 @@ class Exporter(ABC):
 
     name: ClassVar[str]
     schemes: ClassVar[tuple[str, ...]]
+    released: ClassVar[tuple[str, ...]] = ()
     menu: ClassVar[list[dict[str, Any]]]
     caches: ClassVar[tuple[str, ...]] = ()
     fuses_projections: ClassVar[bool] = False
@@ -58,6 +60,33 @@ class Exporter(ABC):
     @abstractmethod
     def write(self, reader: ModelReader, packed: Formats, path: Path) -> Path:
         """Writes a checkpoint that has passed the checks. Only `packed` modules stay quantized."""
+
+    def label(self, scheme: str) -> str:
+        """What the engine's users call a scheme in the name of a model."""
+        return scheme
+
+    def released_name(self, name: str) -> str:
+        """The file or folder of a release's variant that has this name."""
+        return name
+
+    def write_released(
+        self, reader: ModelReader, packed: Formats, folder: Path, name: str, split_bytes: int
+    ) -> str:
+        """Writes one variant of a release. Returns what, within `folder`, an engine is given."""
+        return self.write(reader, packed, folder / name).name
+
+    def write_common(  # noqa: B027  (most formats have no such files)
+        self, reader: ModelReader, packed: Formats, folder: Path, name: str, usual: str
+    ) -> None:
+        """Writes the files that all variants of a release share. `usual` is this one's path."""
+
+    def release_usage(self, path: str, label: str, repo: str | None, files: list[str]) -> Usage:
+        """How to run a variant of a release that has these files: from `repo`, or in its folder."""
+        usage = self.usage(f"./{path}")
+        if repo is None:
+            return usage
+        fetch = shlex.join(["hf", "download", repo, "--include", f"{path}/*", "--local-dir", "."])
+        return Usage(usage.library, {key: f"{fetch}\n{run}" for key, run in usage.commands.items()})
 
     def plain_modules(self, model: PreTrainedModel, formats: Formats, is_planned: bool) -> set[str]:
         """The modules that engines take only unquantized, if these were their formats.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -81,10 +82,16 @@ class Passes:
         outline = repr((plan.recipe.to_yaml(), plan.weight_bytes)).encode()
         if len(set(self.team.exchange(outline))) > 1:
             raise CompressError("the processes have different plans: give all the same command")
-        needs_data = any(treatment.needs_data for treatment in plan.assignment.values())
-        batches = in_batches(self.data.train) if needs_data else []
         with model.working_on(plan.job.device):
-            Compressor(model, plan, batches, workspace, self.team).run()
+            Compressor(model, plan, self.batches_for(plan), workspace, self.team).run()
+        return self.draft(plan, workspace)
+
+    def batches_for(self, plan: Plan) -> list[Any]:
+        needs_data = any(treatment.needs_data for treatment in plan.assignment.values())
+        return in_batches(self.data.train) if needs_data else []
+
+    def draft(self, plan: Plan, workspace: Workspace) -> Draft:
+        """The shards of a plan that has been carried out."""
         state = workspace.state
         return Draft(
             plan.resolved(state.formats),

@@ -108,10 +108,10 @@ def _run(model: Any, output: str | os.PathLike[str], options: RunOptions, team: 
         if not destination.work.exists():
             result_bytes = plan.weight_bytes if team.leads else 0
             destination.check_space(result_bytes, plan.needs.scratch // team.size)
-        data = _calibration_data(job, working, given, team)
-        with _workspace(destination, _identity(job, data, team), options.dry_run) as workspace:
+        data = calibration_data(job, working, given, team)
+        with _workspace(destination, run_identity(job, data, team), options.dry_run) as workspace:
             passes = Passes(job, data, workspace, team)
-            working, plan = _final_plan(passes, working, plan)
+            working, plan = final_plan(passes, working, plan)
             if options.dry_run:
                 curve = TargetSearch(plan.index, job.recipe, plan.sensitivity).curve()
                 return Result(replace(plan, curve=curve))
@@ -133,9 +133,10 @@ def _run(model: Any, output: str | os.PathLike[str], options: RunOptions, team: 
     return Result(draft.plan, destination.path, report)
 
 
-def _calibration_data(
+def calibration_data(
     job: Job, model: BlockwiseModel, given: list[Any], team: Team
 ) -> CalibrationData:
+    """The samples that the user gave, or else those that the model writes."""
     samples = given
     if job.writes_text:
         with team.leader_first():
@@ -145,7 +146,7 @@ def _calibration_data(
     return CalibrationData.split(samples, job.recipe)
 
 
-def _final_plan(passes: Passes, model: BlockwiseModel, plan: Plan) -> tuple[BlockwiseModel, Plan]:
+def final_plan(passes: Passes, model: BlockwiseModel, plan: Plan) -> tuple[BlockwiseModel, Plan]:
     """Settles what the first plan had to guess, because it depends on the data."""
     job, index = passes.job, passes.job.original
     shrinkage = sensitivity = None
@@ -205,7 +206,7 @@ def _workspace(destination: Output, identity: str, dry_run: bool) -> Iterator[Wo
         raise
 
 
-def _identity(job: Job, data: CalibrationData, team: Team) -> str:
+def run_identity(job: Job, data: CalibrationData, team: Team) -> str:
     """A digest of all that decides the result. Only a run with the same one may resume."""
     source = job.original.source
     software = VERSION, torch.__version__, job.device.type, team

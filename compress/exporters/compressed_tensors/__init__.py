@@ -32,6 +32,7 @@ class CompressedTensors(Exporter):
         *("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8", "FP8_DYNAMIC", "FP8", "FP8_BLOCK"),
         *("NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16"),
     )
+    released = ("W4A16", "NVFP4", "FP8_DYNAMIC")
     menu: ClassVar = [
         {"scheme": f"W{bits}A16", "group_size": group}
         for bits in range(2, 9)
@@ -67,6 +68,9 @@ class CompressedTensors(Exporter):
 
     def usage(self, location: str) -> Usage:
         return Usage("transformers", {"vLLM": f"vllm serve {shlex.quote(location)}"})
+
+    def label(self, scheme: str) -> str:
+        return scheme.replace("_DYNAMIC", "-dynamic").replace("_BLOCK", "-block")
 
     def write(self, reader: ModelReader, packed: Formats, path: Path) -> Path:
         def global_scale(name: str) -> float:

@@ -21,6 +21,7 @@ from compress.exporters.gguf.vocabulary import vocabulary
 from compress.formats import Format
 from compress.models.source.model import Source
 from compress.recipe.recipe import GGUF
+from compress.util.files import write_json
 
 MODELFILE = "Modelfile"
 SETTINGS_BYTES = 4096  # More than all settings take, apart from the tokenizer's.
@@ -29,6 +30,7 @@ SETTINGS_BYTES = 4096  # More than all settings take, apart from the tokenizer's
 class Gguf(Exporter):
     name = GGUF
     schemes = ("Q4_K_M", "Q4_K", "Q4_0", "IQ4_NL", "Q5_0", "Q6_K", "Q8_0")
+    released = ("Q4_K_M", "Q6_K", "Q8_0")
     menu: ClassVar = [{"scheme": scheme} for scheme in schemes[1:]]
 
     def holds(self, format: Format) -> bool:
@@ -84,6 +86,46 @@ class Gguf(Exporter):
             text = export_card(model.origin, self.name, usage, file.stat().st_size)
             card.write_text(text, encoding="utf-8")
         return file.resolve()
+
+    def released_name(self, name: str) -> str:
+        return f"{name}.gguf"
+
+    def write_released(
+        self, reader: ModelReader, packed: Formats, folder: Path, name: str, split_bytes: int
+    ) -> str:
+        """The parts of a file that is split get a folder of their own, as is usual on the Hub."""
+        reader.verify()
+        model = GgufModel(reader, packed)
+        place = folder / name if model.nbytes > split_bytes else folder
+        first, *_ = model.write(place / self.released_name(name), split_bytes)
+        return first.relative_to(folder).as_posix()
+
+    def write_common(
+        self, reader: ModelReader, packed: Formats, folder: Path, name: str, usual: str
+    ) -> None:
+        """Ollama reads a Modelfile on this machine, and `template` and `params` on the Hub."""
+        ollama = GgufModel(reader, packed).ollama
+        if not _is_split(usual):
+            (folder / MODELFILE).write_text(ollama.modelfile([usual]), encoding="utf-8")
+        if ollama.template:
+            (folder / "template").write_text(ollama.template, encoding="utf-8")
+        write_json(folder / "params", ollama.parameters)
+
+    def release_usage(self, path: str, label: str, repo: str | None, files: list[str]) -> Usage:
+        usage = self.usage(path)
+        if repo is not None and label in self.schemes:  # Both engines know files by their types.
+            usage.commands["llama.cpp"] = f"llama-server -hf {repo}:{label}"
+            usage.commands["Ollama"] = f"ollama run hf.co/{repo}:{label}"
+        elif repo is not None:
+            usage.commands["llama.cpp"] = f"llama-server -hf {repo} -hff {path}"
+            usage.commands["Ollama"] = f"ollama run hf.co/{repo}:{path}"
+        if _is_split(path):  # Ollama takes no parts.
+            del usage.commands["Ollama"]
+        return usage
+
+
+def _is_split(path: str) -> bool:
+    return "/" in path
 
 
 def _beside(file: Path, name: str) -> Path:

@@ -22,6 +22,7 @@ from compress.recipe.recipe import MLX
 class Mlx(Exporter):
     name = MLX
     schemes = tuple(f"W{bits}A16_ASYM" for bits in (4, 2, 3, 5, 6, 8))
+    released = tuple(f"W{bits}A16_ASYM" for bits in (3, 4, 6, 8))
     menu: ClassVar = [
         {"scheme": f"W{bits}A16_ASYM", "group_size": size} for bits in BITS for size in GROUP_SIZES
     ]
@@ -44,6 +45,9 @@ class Mlx(Exporter):
 
     def usage(self, location: str) -> Usage:
         return Usage("mlx", {"mlx-lm": f"mlx_lm.chat --model {shlex.quote(location)}"})
+
+    def label(self, scheme: str) -> str:
+        return f"{scheme[1]}bit" if scheme in self.schemes else scheme
 
     def write(self, reader: ModelReader, packed: Formats, path: Path) -> Path:
         usage = self.usage(".")

@@ -1,20 +1,26 @@
 """Carrying out a plan, one part at a time."""
 
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from compress.checkpoint.report import Layer
 from compress.checkpoint.shards import shard_name
 from compress.display import log, progress
 from compress.errors import CompressError, naming_overflow
 from compress.formats import Grid, Tensors, Weight
+from compress.models.blockwise.activations import Activations
 from compress.models.blockwise.chain import ChainFeed
 from compress.models.blockwise.feed import Feed
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.blockwise.prefix import PrefixFeed
 from compress.models.blockwise.resumable import ResumableInputs
 from compress.models.source.shards import Shards
+from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.distributed import ALONE, Team
 from compress.pipeline.layerwise.inputs import needs_profile, prepare_inputs
@@ -23,8 +29,9 @@ from compress.pipeline.layerwise.solve import Solver
 from compress.pipeline.layerwise.statistics import BlockCalibration
 from compress.pipeline.plan.parts import Part, ProjectionGroup
 from compress.pipeline.plan.plan import Plan
+from compress.pipeline.plan.treatment import Treatment
 from compress.pipeline.workspace import Workspace
-from compress.solve import InputProcessing, Statistics
+from compress.solve import InputProcessing, Layout, Statistics
 
 
 class Compressor:
@@ -38,6 +45,7 @@ class Compressor:
         batches: The calibration data, which is empty for a run without any.
         workspace: Where finished parts are kept.
         team: The processes that share the work.
+        inputs: Where the blocks' inputs are kept, if not in the workspace.
     """
 
     def __init__(
@@ -47,6 +55,7 @@ class Compressor:
         batches: list[Any],
         workspace: Workspace,
         team: Team = ALONE,
+        inputs: ResumableInputs | None = None,
     ) -> None:
         if 0 < len(batches) < team.size:
             raise CompressError(
@@ -57,7 +66,9 @@ class Compressor:
         self._workspace = workspace
         self._team = team
         self._solver = Solver(plan.sensitivity.rows if plan.sensitivity else {}, team)
-        self._inputs = ResumableInputs(workspace.inputs_folder, plan.job.device, team.size > 1)
+        self._inputs = inputs or ResumableInputs(
+            workspace.inputs_folder, plan.job.device, team.size > 1
+        )
         self._feed: Feed | None = None
         if batches:
             feed = ChainFeed if plan.index.is_chain else PrefixFeed
@@ -66,36 +77,40 @@ class Compressor:
         model.fuse_experts_without(plan.formats)
 
     def run(self) -> None:
-        outside, *blocks = self._plan.parts
-        done = self._parts_done()
-        if done > len(blocks):
-            return
-        if done:
-            log.info("Resuming after %d of %d blocks.", done, len(blocks))
-        if self._feed:
-            self._feed.start(done, self._provisional_embedding)
-        if self._keeps_blocks:
-            for index in range(done):
-                self._restore(index, blocks[index])
-        saving = self._inputs.saved_on_failure(lambda: self._workspace.parts_done)
-        with progress("Compressing", len(blocks) + 1, done) as advance, saving:
-            for index in range(done, len(blocks)):
-                self._compress_block(index, blocks[index])
-                advance(1)
-            self._compress_outside(outside)
-            advance(1)
+        run_in_step([self])
 
-    def _parts_done(self) -> int:
+    def resumable_parts(self) -> int:
         """The parts that all processes have finished, and after which they can go on."""
         counts = self._team.counts(self._workspace.parts_done)
         # A process can be one part ahead, and then still has the inputs of that part.
         done = min(counts) if max(counts) - min(counts) <= 1 else 0
         if self._feed and done < len(self._plan.parts):
             done = min(self._team.counts(self._feed.resume(done)))
-        if done < self._workspace.parts_done:
-            layers = {name for part in self._plan.parts[1 : done + 1] for name in part.layouts}
-            self._workspace.forget_after(done, layers)
         return done
+
+    def parts(self, done: int) -> Generator[None, None, None]:
+        """Makes the parts after the first `done`. It yields once it is ready, and after each."""
+        outside, *blocks = self._plan.parts
+        if done < self._workspace.parts_done:
+            layers = {name for part in blocks[:done] for name in part.layouts}
+            self._workspace.forget_after(done, layers)
+        if self._feed:
+            self._feed.resume(done)
+            self._feed.start(done, self._provisional_embedding)
+        if self._keeps_blocks:
+            for index in range(done):
+                self._restore(index, blocks[index])
+        yield
+        with self._inputs.saved_on_failure(lambda: self._workspace.parts_done):
+            for index in range(done, len(blocks)):
+                self._compress_block(index, blocks[index])
+                yield
+            self._compress_outside(outside)
+        yield
+
+    @property
+    def part_count(self) -> int:
+        return len(self._plan.parts)
 
     def _restore(self, index: int, part: Part) -> None:
         """Loads a block that an interrupted run had finished."""
@@ -118,7 +133,7 @@ class Compressor:
             nearest = treatment.quantize.model_copy(update={"method": "rtn"})
             treatment = replace(treatment, quantize=nearest)
         matrix = self._model.matrix_in(self._model.read(None), name)
-        return self._solver.solve_end(name, matrix, treatment, layout, self._model.device).weight
+        return self._solve_end(name, matrix, treatment, layout).weight
 
     def _compress_block(self, index: int, part: Part) -> None:
         model, block = self._model, str(part.block)
@@ -127,14 +142,17 @@ class Compressor:
         model.load(tensors)
         for name in part.layouts:  # The loaded copy is enough.
             tensors[f"{name}.weight"] = tensors[f"{name}.weight"].new_empty(0)
-        if self._feed:
-            solved, changed = self._solve_calibrated(self._feed, index, part)
-        else:
-            processing, changed = prepare_inputs(model, block, part.groups, {})
-            solved = self._solve(part, part.groups, processing, {})
+        solved, changed = self._solve_block(index, part)
         self._write(index + 1, tensors | changed, solved | exact)
         if not self._keeps_blocks:
             model.free(block)
+
+    def _solve_block(self, index: int, part: Part) -> tuple[dict[str, Solved], Tensors]:
+        """Returns the block's solved matrices, and the vectors that took channel scales."""
+        if self._feed:
+            return self._solve_calibrated(self._feed, index, part)
+        processing, changed, _ = prepare_inputs(self._model, str(part.block), part.groups, {})
+        return self._solve(part, part.groups, processing, {}), changed
 
     def _solve_calibrated(
         self, feed: Feed, index: int, part: Part
@@ -150,28 +168,42 @@ class Compressor:
             self._team,
         )
         profiles = calibration.profile([group for group in part.groups if needs_profile(group)])
-        processing, changed = prepare_inputs(model, block, part.groups, profiles)
+        processing, changed, folded = prepare_inputs(model, block, part.groups, profiles)
         by_stage = {
             stage: [g for g in part.groups if any(g.names[0] in unit for unit in stage.units)]
             for stage in part.stages
         }
-        if any(treatment.error_correction for treatment in self._plan.assignment.values()):
+        if self._plan.corrects_errors:
             corrected = [
                 stage
                 for stage, groups in by_stage.items()
                 if any(group.treatment.error_correction for group in groups)
             ]
-            calibration.run_original(corrected, feed.inputs[index + 1].original)
+            self._run_original(calibration, corrected, feed.inputs[index + 1].original, folded)
 
         solved: dict[str, Solved] = {}
         for stage, groups in by_stage.items():
             calibrated = {g: processing[g] for g in groups if g.treatment.needs_hessian}
-            found = self._solve(part, groups, processing, calibration.gather(stage, calibrated))
+            statistics = calibration.gather(stage, calibrated)
+            self._offer(statistics, folded)
+            found = self._solve(part, groups, processing, statistics)
             for name, result in found.items():
                 model.install(name, result.weight)
             solved |= found
         feed.advance(index, calibration.run_compressed)
         return solved, changed
+
+    def _run_original(
+        self,
+        calibration: BlockCalibration,
+        corrected: list[Stage],
+        outputs: Activations,
+        folded: Tensors,
+    ) -> None:
+        calibration.run_original(corrected, outputs)
+
+    def _offer(self, statistics: dict[ProjectionGroup, Statistics], folded: Tensors) -> None:
+        """Sees a stage's statistics before they are damped. A lone run has no use for that."""
 
     def _solve(
         self,
@@ -200,25 +232,38 @@ class Compressor:
         for name in [name for name in part.layouts if name not in solved]:
             treatment, layout = self._plan.assignment[name], part.layouts[name]
             statistics = None
-            if self._feed and treatment.needs_data and self._plan.index.is_head(name):
-                model.load_outside(tensors)
+            if treatment.needs_data and self._plan.index.is_head(name):
                 with naming_overflow(name):
-                    statistics = self._head_statistics(self._feed, name)
+                    statistics = self._head_statistics(name, tensors)
+                    if statistics:
+                        is_tied = self._plan.index.structure.tied
+                        statistics.finish(identity=self._plan.lookup_weight if is_tied else 0.0)
             matrix = model.matrix_in(tensors, name)
-            solved[name] = self._solver.solve_end(
-                name, matrix, treatment, layout, model.device, statistics
-            )
+            solved[name] = self._solve_end(name, matrix, treatment, layout, statistics)
         weights = model.source.weights
         self._write(0, tensors | weights.read(weights.unused), solved)
 
-    def _head_statistics(self, feed: Feed, name: str) -> Statistics:
-        plan = self._plan
-        statistics = Statistics(plan.formats[name].columns, self._model.device)
-        for x, error in feed.head_inputs(with_error=bool(plan.assignment[name].error_correction)):
+    def _head_statistics(self, name: str, outside: Tensors) -> Statistics | None:
+        if self._feed is None:
+            return None
+        self._model.load_outside(outside)
+        statistics = Statistics(self._plan.formats[name].columns, self._model.device)
+        with_error = bool(self._plan.assignment[name].error_correction)
+        for x, error in self._feed.head_inputs(with_error):
             statistics.add(x, error)
         pool(self._team, statistics)
-        statistics.finish(identity=plan.lookup_weight if plan.index.structure.tied else 0.0)
         return statistics
+
+    def _solve_end(
+        self,
+        name: str,
+        matrix: torch.Tensor,
+        treatment: Treatment,
+        layout: Layout,
+        statistics: Statistics | None = None,
+    ) -> Solved:
+        device = self._model.device
+        return self._solver.solve_end(name, matrix, treatment, layout, device, statistics)
 
     def _exact(self, part: Part, tensors: Tensors) -> dict[str, Solved]:
         """The weights that keep the source's own bits."""
@@ -242,3 +287,22 @@ class Compressor:
             {name: result.weight.format for name, result in solved.items()},
         )
         self._team.exchange()  # Nobody overwrites inputs that a resumed run could need.
+
+
+def run_in_step(compressors: Sequence[Compressor]) -> None:
+    """Has each compressor of one model make a part, before the first goes on to the next."""
+    count = compressors[0].part_count
+    counts = [each.resumable_parts() for each in compressors]
+    # One that is a part ahead still has the inputs of that part.
+    done = min(counts) if max(counts) - min(counts) <= 1 else 0
+    if done == count:
+        return
+    if done:
+        log.info("Resuming after %d of %d blocks.", done, count - 1)
+    with ExitStack() as stack:
+        runs = [stack.enter_context(closing(each.parts(done))) for each in compressors]
+        steps = zip(*runs, strict=True)
+        next(steps)
+        with progress("Compressing", count, done) as advance:
+            for _ in steps:
+                advance(1)

@@ -23,11 +23,17 @@ def prepare_inputs(
     block: str,
     groups: list[ProjectionGroup],
     profiles: Mapping[ProjectionGroup, Profile],
-) -> tuple[dict[ProjectionGroup, InputProcessing], Tensors]:
-    """Folds scales into their feeders. Returns each group's processing, and the changed vectors."""
+) -> tuple[dict[ProjectionGroup, InputProcessing], Tensors, Tensors]:
+    """Folds scales into their feeders.
+
+    Returns:
+        Each group's processing, the changed vectors, and the scales that the projections' inputs
+        now have, by the projections' names within the block.
+    """
     module = model.module.get_submodule(block)
     processing = {}
     changed: Tensors = {}
+    folded: Tensors = {}
 
     def dtype_of(name: str) -> torch.dtype:
         return model.dtype_of(f"{block}.{name}")
@@ -46,6 +52,7 @@ def prepare_inputs(
         scales = group.treatment.scales(channels, layout, group.scaled)
         if group.feeder:
             scales = group.feeder.fold(module, scales, dtype_of)
+            folded |= dict.fromkeys(group.names, scales)
             for member in members:
                 scale_matrix(member, 1 / scales)
             vectors = module.get_submodule(group.feeder.name).named_parameters(group.feeder.name)
@@ -54,4 +61,4 @@ def prepare_inputs(
         if layout.permuted:
             order, layout = group.treatment.arrange(channels.scaled(scales), layout)
         processing[group] = InputProcessing.of(layout, channels, scales, order)
-    return processing, changed
+    return processing, changed, folded

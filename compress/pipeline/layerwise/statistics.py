@@ -47,6 +47,8 @@ class BlockCalibration:
         self._device = inputs.original.device
         self._corrected: list[Stage] = []
         self._stores: dict[str, Activations] = {}
+        self._original_stores = self._stores  # Those that `run_original` has filled.
+        self._rescaled: Mapping[str, torch.Tensor] = {}
         # Children whose projections are all compressed: what follows their first output, if known.
         self._finished: dict[str, Any] = {}
 
@@ -82,6 +84,16 @@ class BlockCalibration:
             with self._listening(inputs, added), fast_matmuls():
                 outputs[batch] = call(self._block, hidden)
 
+    def reuse_original(
+        self, other: "BlockCalibration", rescaled: Mapping[str, torch.Tensor]
+    ) -> None:
+        """Takes the place of `run_original`, which another calibration of this block has called.
+
+        `rescaled` has, by projection, the factors by which its inputs here exceed those there.
+        """
+        self._original_stores, self._corrected = other._stores, other._corrected
+        self._rescaled = rescaled
+
     def gather(
         self, stage: Stage, processing: Mapping[ProjectionGroup, InputProcessing]
     ) -> dict[ProjectionGroup, Statistics]:
@@ -103,7 +115,7 @@ class BlockCalibration:
             for group, each in processing.items():
                 seen, error = each.seen(_rows(x)), None
                 if stage in self._corrected:
-                    error = _rows(self._store("input", stage)[batch]).sub_(seen)
+                    error = _rows(self._original_input(stage, batch)).sub_(seen)
                 statistics[group].add(seen, error, drift)
             raise StopForward
 
@@ -179,13 +191,18 @@ class BlockCalibration:
         last = max((self._stages.index(s) for s in self._corrected if s.gain), default=0)
         return [stage for stage in self._stages[:last] if stage.gain]
 
+    def _original_input(self, stage: Stage, batch: int) -> torch.Tensor:
+        x = self._recorded("input", stage)[batch]
+        factors = self._rescaled.get(_first(stage))
+        return x if factors is None else x.mul_(factors)
+
     def _drift(self, stage: Stage, batch: int, hidden: torch.Tensor) -> torch.Tensor:
         """The original's residual stream minus ours, where the stage's output joins it."""
         drift = self._inputs.original[batch].sub_(hidden)
         for earlier in self._stages[: self._stages.index(stage)]:
             if earlier.gain:
                 missed = (
-                    self._store("original", earlier)[batch]
+                    self._recorded("original", earlier)[batch]
                     - self._store("compressed", earlier)[batch]
                 )
                 drift.add_(missed.view_as(drift), alpha=earlier.gain)
@@ -193,6 +210,9 @@ class BlockCalibration:
 
     def _store(self, kind: str, stage: Stage) -> Activations:
         return self._named_store(f"{kind}-{self._stages.index(stage)}")
+
+    def _recorded(self, kind: str, stage: Stage) -> Activations:
+        return self._original_stores[f"{kind}-{self._stages.index(stage)}"]
 
     def _named_store(self, name: str) -> Activations:
         return self._stores.setdefault(name, Activations(self._scratch / name, self._device))

@@ -95,6 +95,11 @@ class Plan(Tabular):
         return self.recipe.entropy or any(layout.is_bound for layout in layouts)
 
     @property
+    def corrects_errors(self) -> bool:
+        """Whether any matrix is corrected towards the original, which must then run too."""
+        return any(treatment.error_correction for treatment in self.assignment.values())
+
+    @property
     def tied(self) -> dict[str, str]:
         """The head, with the packed embedding that it shares."""
         structure = self.index.structure
