@@ -31,6 +31,12 @@ def size(nbytes: float) -> str:
     return f"{nbytes / 1e6:.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"
 
 
+def size_ratio(original: float, nbytes: float, is_fp32: bool) -> str:
+    """How many times smaller it is. Against FP32, a mere cast would give a factor of two."""
+    ratio = f"{original / nbytes:.2f}×"
+    return f"{ratio}; {original / 2 / nbytes:.2f}× against 16 bits" if is_fp32 else ratio
+
+
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 

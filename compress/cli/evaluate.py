@@ -58,6 +58,21 @@ def command(
         float | None,
         Option(metavar="X", help="The same for a task score's drop; 0.01 is one point."),
     ] = None,
+    min_agreement: Annotated[
+        float | None, Option(metavar="X", help="The same below this top-1 agreement.")
+    ] = None,
+    min_cosine: Annotated[
+        float | None, Option(metavar="X", help="The same below this pooled cosine of an embedder.")
+    ] = None,
+    min_overlap: Annotated[
+        float | None, Option(metavar="X", help="The same below this overlap of its ten nearest.")
+    ] = None,
+    min_correlation: Annotated[
+        float | None, Option(metavar="X", help="The same below a reranker's rank correlation.")
+    ] = None,
+    max_wer: Annotated[
+        float | None, Option(metavar="X", help="The same above this word error rate.")
+    ] = None,
     kv: Kv = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -82,6 +97,11 @@ def command(
         card=card,
         max_kl=max_kl,
         max_drop=max_drop,
+        min_agreement=min_agreement,
+        min_cosine=min_cosine,
+        min_overlap=min_overlap,
+        min_correlation=min_correlation,
+        max_wer=max_wer,
         device=device,
         trust_remote_code=trust_remote_code,
     )

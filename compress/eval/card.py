@@ -1,11 +1,16 @@
 """Putting an evaluation into a checkpoint's model card."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeGuard
 
 from compress.checkpoint.report import CARD
+from compress.display import Table
+from compress.eval.output_report import OutputEvaluation, OutputScore
 from compress.eval.records import Score
 from compress.eval.report import Evaluation
 from compress.eval.subjects import StoredSubject, Subject
+from compress.text.documents import TextSource, is_hub_name
 from compress.util.files import write_whole
 
 START, END = b"<!-- compress eval: start -->", b"<!-- compress eval: end -->"
@@ -27,11 +32,10 @@ def write_card(
     `text_name` is a name for the text that may be published.
     """
     generations = score.generations and score.generations.model_copy(update={"samples": []})
-    hub_name = origin.location.name if isinstance(origin, StoredSubject) else None
     published = {
         "protocol": report.protocol.model_copy(update={"text": text_name}),
         "baseline": report.baseline.model_copy(
-            update={"name": hub_name or "a local model", "error": None}
+            update={"name": _public_name(origin), "error": None}
         ),
         "noise_floor": None
         if not report.noise_floor or report.noise_floor.error
@@ -44,7 +48,34 @@ def write_card(
         ],
         "failed_gates": [],
     }
-    parts = [table.markdown() for table in report.model_copy(update=published).tables()]
+    _write_section(subject, report.model_copy(update=published).tables())
+
+
+def write_output_card(
+    report: OutputEvaluation,
+    score: OutputScore,
+    subject: StoredSubject,
+    origin: Subject,
+    source: TextSource | None,
+) -> None:
+    """As `write_card`, for a model that doesn't continue text."""
+    published = replace(
+        report,
+        baseline=replace(report.baseline, name=_public_name(origin)),
+        models=[replace(score, name="this model")],
+        source=str(source) if is_hub_name(source) else "local data",
+        shown=[],
+    )
+    _write_section(subject, published.tables())
+
+
+def _public_name(origin: Subject) -> str:
+    hub_name = origin.location.name if isinstance(origin, StoredSubject) else None
+    return hub_name or "a local model"
+
+
+def _write_section(subject: StoredSubject, tables: Sequence[Table]) -> None:
+    parts = [table.markdown() for table in tables]
     section = "\n\n".join(["", "## Evaluation", *parts, ""]).encode()
     path = subject.path / CARD
     card = path.read_bytes() if path.is_file() else b""

@@ -12,12 +12,13 @@ from compress.checkpoint.caches import check_spec
 from compress.display import log
 from compress.errors import CompressError, unknown
 from compress.eval.baseline import check_same_words, find_baseline
-from compress.eval.card import has_card, write_card
+from compress.eval.card import has_card, write_card, write_output_card
 from compress.eval.decoding import decoded_count
 from compress.eval.dense import FastMatmuls
 from compress.eval.gates import Gates
 from compress.eval.original import Original, fingerprint
-from compress.eval.outputs import OutputEvaluation, compare_outputs
+from compress.eval.output_report import OutputEvaluation
+from compress.eval.outputs import compare_outputs
 from compress.eval.overlap import was_calibrated_on
 from compress.eval.page import page_path, write_page
 from compress.eval.records import Protocol, Score, hardware, versions
@@ -57,6 +58,11 @@ def evaluate(
     card: bool = False,
     max_kl: float | None = None,
     max_drop: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    min_overlap: float | None = None,
+    min_correlation: float | None = None,
+    max_wer: float | None = None,
     device: str | torch.device | None = None,
     trust_remote_code: bool = False,
 ) -> Evaluation | OutputEvaluation:
@@ -81,6 +87,11 @@ def evaluate(
         card: Whether to put the figures in each checkpoint's model card.
         max_kl: A gate on the mean KL from the original.
         max_drop: A gate on the drop in a task's score. 0.01 is one point.
+        min_agreement: A gate on how often the top choice is the original's.
+        min_cosine: A gate on the cosine of an embedder's pooled vectors to the original's.
+        min_overlap: A gate on the overlap of an embedder's ten nearest neighbours.
+        min_correlation: A gate on the rank correlation of a reranker's scores.
+        max_wer: A gate on the word error rate against the original's transcripts.
         device: "cpu", "cuda" or "cuda:N". The default is a GPU if there is one.
         trust_remote_code: Whether to run Python code that comes with a model.
 
@@ -91,7 +102,9 @@ def evaluate(
     names: list[Any] = []
     for given in models:
         names += given if isinstance(given, list | tuple) else [given]
-    gates = Gates(max_kl, max_drop)
+    gates = Gates(
+        max_kl, max_drop, min_agreement, min_cosine, min_overlap, min_correlation, max_wer
+    )
     chosen = choose_device(device)
     _check_options(names, protocol, windows, seq_len, limit, num_fewshot)
     page = None if html is None else page_path(html, paths_of(text, "test"))
@@ -108,16 +121,26 @@ def evaluate(
             f"{origin.name} is another kind of model than {entries[0][0].name}: "
             "name the original with --baseline"
         )
+    if card and not any(has_card(subject) for subject, _ in entries):
+        raise CompressError("--card writes to a folder that `compress run` made: name one")
     if not is_causal:
         gates.check_scale(["accuracy"])
         if faults := [score.error for score in scores if score.error]:
             raise CompressError(faults[0])
-        if tasks or kv or speed or html or card:
-            raise CompressError("--tasks, --kv, --speed, --html and --card are for language models")
+        if tasks or kv or speed or html:
+            raise CompressError(
+                "--tasks, --kv, --speed and --html are for language models: leave them out, "
+                "and time this one with `compress bench`"
+            )
         subjects = [subject for subject, _ in entries]
-        return compare_outputs(
+        outputs = compare_outputs(
             origin, subjects, tokenizer, text, text_column, windows, seq_len, gates, chosen
         )
+        for subject, figures in zip(subjects, outputs.models, strict=True):
+            if card and has_card(subject):
+                write_output_card(outputs, figures, subject, origin, text)
+        return outputs
+    gates.check_applies({"kl", "top1_agreement", "accuracy"})
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # Of a processor.
     if tokenizer is None:
         is_stored = isinstance(origin, StoredSubject)
@@ -126,8 +149,6 @@ def evaluate(
     count = windows or PROTOCOLS[protocol][0]
     length = _window(origin, protocol, seq_len)
     entries = _comparable(entries, scores, origin, tokenizer)
-    if card and not any(has_card(subject) for subject, _ in entries):
-        raise CompressError("--card writes to a folder that `compress run` made: name one")
     scored = read_text(text, tokenizer, count, length, protocol == "papers", text_column)
     loaded = None if tasks is None else Tasks(tasks, limit, num_fewshot, trust_remote_code)
     if loaded:

@@ -1,83 +1,31 @@
 """Scoring a model that doesn't continue text, by its outputs on its own kind of input."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from compress.display import Table, Tabular, size
+from compress.display import progress
 from compress.errors import CompressError
+from compress.eval import output_metrics as metrics
+from compress.eval.answers import Examiner, Response
 from compress.eval.gates import Gates
 from compress.eval.labels import class_numbers
+from compress.eval.output_report import OutputEvaluation, OutputScore
 from compress.eval.subjects import Subject
-from compress.formats import Tensors
-from compress.models.blockwise.prefix import run_model
-from compress.models.source.kinds import has_two_stacks, input_kind
+from compress.models.heads import Head, Kind
+from compress.models.source.kinds import input_kind
 from compress.text.documents import TextSource, describe
-from compress.text.inputs import preprocessor, scoring_examples, with_own_outputs
+from compress.text.inputs import LONGEST_RECORDING, Example, preprocessor, scoring_examples
+from compress.util.extras import require
 
 EXAMPLES = 1000
 SEQ_LEN = 512
-MASK_EVERY = 7
-COLUMNS = {
-    "kl": "KL",
-    "top1_agreement": "Top-1 agreement",
-    "same_output": "Same whole output",
-    "accuracy": "Accuracy",
-    "cosine": "Cosine",
-    "correlation": "Correlation",
-    "rank_correlation": "Rank correlation",
-    "mean_absolute_error": "Mean absolute error",
-}
-
-
-@dataclass
-class OutputScore:
-    """One model's figures. Those that don't suit its head are None."""
-
-    name: str
-    weight_bytes: int
-    kl: float | None = None
-    top1_agreement: float | None = None
-    same_output: float | None = None  # The fraction of inputs for which a decoder writes the same.
-    accuracy: float | None = None
-    cosine: float | None = None  # Of hidden states, for a model without a head.
-    # These three compare the scores of a reranker, a reward model or another regression head.
-    correlation: float | None = None
-    rank_correlation: float | None = None
-    mean_absolute_error: float | None = None
-
-
-@dataclass(repr=False)
-class OutputEvaluation(Tabular):
-    """The result of evaluating encoders, encoder-decoders, or models of images or speech."""
-
-    baseline: OutputScore
-    models: list[OutputScore]
-    source: str
-    examples: int
-    notes: list[str] = field(default_factory=list)
-    failed_gates: list[str] = field(default_factory=list)
-
-    @property
-    def passed(self) -> bool:
-        return not self.failed_gates
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"passed": self.passed}
-
-    def tables(self) -> list[Table]:
-        shown = [name for name in COLUMNS if getattr(self.baseline, name) is not None]
-        rows = [
-            (score.name, size(score.weight_bytes), *(f"{getattr(score, n):.4g}" for n in shown))
-            for score in (self.baseline, *self.models)
-        ]
-        note = f"On {self.examples:,} examples of {self.source}, against the first row, in FP32."
-        header = ("Model", "Size", *(COLUMNS[name] for name in shown))
-        return [Table(header, rows, [note, *self.notes])]
+SHOWN = 3
+SHOWN_CHARACTERS = 200
+FP32_BYTES = 3  # A file with more than this for each parameter holds 32-bit floats.
 
 
 @torch.no_grad()
@@ -100,132 +48,190 @@ def compare_outputs(
     examples = scoring_examples(
         source, original, reader, count or EXAMPLES, seq_len or SEQ_LEN, column=column
     )
-    samples = [inputs for inputs, _ in examples]
-    mask_token = None
-    if has_two_stacks(original):
-        samples = with_own_outputs(original, samples)
-    elif type(original).__name__.endswith("ForMaskedLM") and reader.mask_token_id is not None:
-        mask_token = reader.mask_token_id
-        for inputs in samples:
-            inputs["input_ids"][1:-1:MASK_EVERY] = mask_token
-    labels, notes = _labels(original, samples[0], [label for _, label in examples])
-
-    def score(subject: Subject, model: PreTrainedModel) -> OutputScore:
-        figures: dict[str, list[torch.Tensor]] = {}
-        for inputs, label in zip(samples, labels, strict=True):
-            for name, values in _figures(original, model, inputs, label, mask_token):
-                figures.setdefault(name, []).append(values.flatten().double().cpu())
-        columns = {name: torch.cat(values) for name, values in figures.items()}
-        if "scores" in columns:
-            summary = _agreement_of_scores(columns["scores"], columns["original_scores"])
-        else:
-            summary = {name: float(values.mean()) for name, values in columns.items()}
-        return OutputScore(subject.name, subject.weight_bytes, **summary)
-
-    scores = [score(subject, subject.load(torch.float32, device)) for subject in subjects]
-    baseline = score(origin, original)
-    failures = [failure for each in scores for failure in _gate_failures(each, baseline, gates)]
-    return OutputEvaluation(baseline, scores, describe(source), len(samples), notes, failures)
+    head = Head(original, origin.location.folder if origin.location else None)
+    exam = _Exam(original, Examiner(original, head, tokenizer), examples)
+    gates.check_applies(exam.figures)
+    scores = [exam.score(subject, subject.load(torch.float32, device)) for subject in subjects]
+    baseline = exam.baseline(origin)
+    return OutputEvaluation(
+        baseline=baseline,
+        models=scores,
+        source=describe(source),
+        examples=len(examples),
+        baseline_is_fp32=origin.weight_bytes > FP32_BYTES * original.num_parameters(),
+        shown=[_short(examples[index].text) for index in exam.shown],
+        notes=exam.notes,
+        failed_gates=[text for each in scores for text in gates.output_failures(each, baseline)],
+    )
 
 
-def _labels(
-    model: PreTrainedModel, inputs: Tensors, given: list[Any]
-) -> tuple[Sequence[int | None], list[str]]:
-    """The examples' class numbers, and a note on any that the accuracy leaves out."""
-    logits = getattr(_run(model, inputs), "logits", None)
-    has_labels = any(label not in (None, "") for label in given)
-    if (
-        not has_labels
-        or logits is None
-        or logits.ndim != 2
-        or _head_kind(model, logits) != "choice"
-    ):
-        return [None] * len(given), []
-    labels = class_numbers(given, model.config.id2label)
-    if all(label is None for label in labels):
-        classes = ", ".join(list(model.config.id2label.values())[:10])
-        return labels, [f"There is no accuracy, as no label is a class of the model ({classes})."]
-    if missing := labels.count(None):
-        return labels, [f"The accuracy leaves out the {missing:,} examples without a label."]
-    return labels, []
+class _Tally:
+    """What one model has answered so far."""
+
+    def __init__(self) -> None:
+        self.means: dict[str, list[torch.Tensor]] = defaultdict(list)  # Values to average.
+        self.vectors: list[torch.Tensor] = []  # Each example's scores or embedding.
+        self.words: dict[int, str] = {}  # By example.
 
 
-def _head_kind(model: PreTrainedModel, logits: torch.Tensor) -> str:
-    """Whether the logits are "scores", independent "tags", or a "choice" of one class."""
-    problem = getattr(model.config, "problem_type", None)
-    if logits.shape[-1] == 1 or problem == "regression":
-        return "scores"
-    return "tags" if problem == "multi_label_classification" else "choice"
+class _Exam:
+    """The examples, and the original's answers. Its logits are too large to keep, so it reruns.
 
+    Attributes:
+        shown: The indices of the examples whose answers go into the report.
+        notes: What the figures leave out.
+    """
 
-def _run(model: PreTrainedModel, inputs: Tensors) -> Any:
-    return run_model(model, {name: tensor[None] for name, tensor in inputs.items()}, model.device)
+    def __init__(
+        self, original: PreTrainedModel, examiner: Examiner, examples: list[Example]
+    ) -> None:
+        if examiner.transcribes:
+            require("jiwer", "media", "the word error rate")
+        self._original = original
+        self._examiner = examiner
+        self._examples = examples
+        self._first = examiner.respond(original, examples[0].inputs)
+        self._kind = self._first.predictions.kind
+        self._written: dict[int, torch.Tensor | None] = {}
+        self._expected = _Tally()
+        self.shown = sorted({len(examples) * part // SHOWN for part in range(SHOWN)})
+        self.notes: list[str] = []
+        self._classes = self._read_classes()
+        self._transcripts = self._read_transcripts()
 
+    @property
+    def figures(self) -> set[str]:
+        """The names of the figures that models of this kind get, on these examples."""
+        is_ranked = self._kind is Kind.SCORES and len(self._examples) > 1
+        has_neighbours = len(self._examples) > metrics.FEWEST_EMBEDDINGS
+        has = {
+            "kl": self._first.predictions.is_probabilities,
+            "top1_agreement": self._first.predictions.is_probabilities,
+            "accuracy": any(label is not None for label in self._classes),
+            "pooled_cosine": self._kind is Kind.EMBEDDING,
+            "top10_overlap": self._kind is Kind.EMBEDDING and has_neighbours,
+            "rank_correlation": is_ranked,
+            "wer": self._examiner.transcribes,
+            "reference_wer": bool(self._transcripts),
+        }
+        return {name for name, is_there in has.items() if is_there}
 
-def _logits(output: Any) -> torch.Tensor | None:
-    """An extractive question answerer makes two choices, of a start and of an end."""
-    if getattr(output, "start_logits", None) is not None:
-        return torch.cat([output.start_logits, output.end_logits]).float().cpu()
-    logits = getattr(output, "logits", None)
-    return None if logits is None else logits[0].float().cpu()
+    def score(self, subject: Subject, model: PreTrainedModel) -> OutputScore:
+        tally = _Tally()
+        with progress("Scoring", len(self._examples)) as advance:
+            for index, example in enumerate(self._examples):
+                expected = self._expectation(index)
+                found = self._examiner.respond(
+                    model, example.inputs, self._written[index], self._needs_words(index)
+                )
+                self._add(tally, index, found, expected)
+                advance(1)
+        return self._summary(subject, tally, self._expected)
 
+    def baseline(self, origin: Subject) -> OutputScore:
+        """The original's own score, once another model has been scored."""
+        return self._summary(origin, self._expected, self._expected)
 
-def _figures(
-    original: PreTrainedModel,
-    model: PreTrainedModel,
-    inputs: Tensors,
-    label: int | None,
-    mask_token: int | None,
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields the name and the values of each figure, for one example."""
-    reference = _run(original, inputs)
-    output = reference if model is original else _run(model, inputs)
-    expected, found = _logits(reference), _logits(output)
-    if expected is None or found is None:
-        yield "cosine", torch.cosine_similarity(output[0].cpu(), reference[0].cpu(), dim=-1)
-        return
-    kind = _head_kind(original, expected)
-    if kind == "scores":
-        yield "scores", found
-        yield "original_scores", expected
-        return
-    if kind == "tags":  # Each is a choice between no and yes.
-        expected, found = (torch.stack([0 * logits, logits], -1) for logits in (expected, found))
-    if mask_token is not None:
-        expected, found = (t[inputs["input_ids"] == mask_token] for t in (expected, found))
-    p, q = expected.log_softmax(-1), found.log_softmax(-1)
-    agrees = p.argmax(-1) == q.argmax(-1)
-    yield "kl", (p.exp() * (p - q)).sum(-1)
-    yield "top1_agreement", agrees
-    if "decoder_input_ids" in inputs:
-        yield "same_output", agrees.all()
-    if label is not None:
-        yield "accuracy", q.argmax() == label
+    def _expectation(self, index: int) -> Response:
+        respond, inputs = self._examiner.respond, self._examples[index].inputs
+        if index in self._written:
+            return respond(self._original, inputs, self._written[index], writes=False)
+        expected = respond(self._original, inputs) if index else self._first
+        self._written[index] = expected.written
+        self._add(self._expected, index, expected, expected)
+        return expected
 
+    def _needs_words(self, index: int) -> bool:
+        return self._kind is not Kind.EMBEDDING and (
+            self._examiner.transcribes or index in self.shown
+        )
 
-def _agreement_of_scores(found: torch.Tensor, expected: torch.Tensor) -> dict[str, float]:
-    """A correlation is NaN where either side gives one score to everything."""
-    from scipy.stats import rankdata
+    def _add(self, tally: _Tally, index: int, found: Response, expected: Response) -> None:
+        ours, theirs = found.predictions, expected.predictions
+        if ours.kind is not theirs.kind or ours.values.shape != theirs.values.shape:
+            raise CompressError("a model has another head than the original: check --baseline")
+        if self._needs_words(index):
+            tally.words[index] = self._examiner.in_words(found, self._examples[index].inputs)
+        if not ours.is_probabilities:
+            tally.vectors.append(ours.values.flatten())
+        if found.states is not None and expected.states is not None:
+            tally.means["cosine"].append(torch.cosine_similarity(found.states, expected.states, -1))
+            tally.means["pooled_cosine"].append(1 - ours.loss_from(theirs))
+        if ours.is_probabilities:
+            agrees = ours.values.argmax(-1) == theirs.values.argmax(-1)
+            tally.means["kl"].append(ours.loss_from(theirs))
+            tally.means["top1_agreement"].append(agrees)
+            if self._first.written is not None:
+                tally.means["same_output"].append(agrees.all())
+            if (label := self._classes[index]) is not None:
+                tally.means["accuracy"].append(ours.values.argmax() == label)
 
-    pair = torch.stack([found, expected]).numpy()
-    figures = {"mean_absolute_error": float((found - expected).abs().mean())}
-    if len(found) > 1:
-        with np.errstate(invalid="ignore", divide="ignore"):
-            figures["correlation"] = float(np.corrcoef(pair)[0, 1])
-            figures["rank_correlation"] = float(np.corrcoef(rankdata(pair, axis=1))[0, 1])
-    return figures
+    def _summary(self, subject: Subject, tally: _Tally, expected: _Tally) -> OutputScore:
+        figures: dict[str, Any] = {
+            name: float(torch.cat([each.flatten().double() for each in values]).mean())
+            for name, values in tally.means.items()
+        }
+        words = tally.words
+        if self._kind is Kind.SCORES:
+            queries = [example.query for example in self._examples]
+            figures |= metrics.agreement_of_scores(tally.vectors, expected.vectors, queries)
+        elif self._kind is Kind.EMBEDDING:
+            ours = torch.stack(tally.vectors)
+            figures["top10_overlap"] = metrics.top_ten_overlap(ours, torch.stack(expected.vectors))
+            words = self._nearest(ours)
+        if self._examiner.transcribes:
+            figures |= self._error_rates(words, expected.words)
+        answers = [_short(words.get(index, "")) for index in self.shown]
+        return OutputScore(subject.name, subject.weight_bytes, answers=answers, **figures)
 
+    def _nearest(self, embeddings: torch.Tensor) -> dict[int, str]:
+        if len(embeddings) < 2:
+            return {}
+        nearest = metrics.neighbours(embeddings, 1)[:, 0]
+        return {index: f"Nearest: {self._examples[nearest[index]].text}" for index in self.shown}
 
-def _gate_failures(score: OutputScore, baseline: OutputScore, gates: Gates) -> Iterator[str]:
-    if gates.max_kl is not None:
-        if score.kl is None:
-            raise CompressError("--max-kl needs a model that gives probabilities: leave it out")
-        if not score.kl <= gates.max_kl:
-            yield f"{score.name} has a KL of {score.kl:.3g}, above --max-kl {gates.max_kl:g}"
-    if gates.max_drop is not None:
-        if score.accuracy is None or baseline.accuracy is None:
-            raise CompressError(
-                "--max-drop needs a classifier, and its classes as labels in --text"
+    def _error_rates(self, found: dict[int, str], expected: dict[int, str]) -> dict[str, float]:
+        wer, cer = metrics.error_rates(list(found.values()), list(expected.values()))
+        rates = {"wer": wer, "cer": cer}
+        if given := self._transcripts:
+            ours = [found[index] for index in given]
+            rates["reference_wer"], _ = metrics.error_rates(ours, list(given.values()))
+        return rates
+
+    def _read_classes(self) -> Sequence[int | None]:
+        """The examples' class numbers, with a note on any that the accuracy leaves out."""
+        given = [example.label for example in self._examples]
+        is_classifier = self._kind is Kind.CHOICE and self._first.predictions.values.shape[1] == 1
+        is_classifier &= self._first.written is None and not self._examiner.masks
+        if not is_classifier or all(label in (None, "") for label in given):
+            return [None] * len(given)
+        id2label = self._original.config.id2label
+        labels = class_numbers(given, id2label)
+        if all(label is None for label in labels):
+            names = ", ".join(list(id2label.values())[:10])
+            self.notes.append(
+                f"There is no accuracy, as no label is a class of the model ({names})."
             )
-        if not round(drop := baseline.accuracy - score.accuracy, 12) <= gates.max_drop:
-            yield f"{score.name} lost {drop:.3g} of accuracy, above --max-drop {gates.max_drop:g}"
+        elif missing := labels.count(None):
+            self.notes.append(f"The accuracy leaves out the {missing:,} examples without a label.")
+        return labels
+
+    def _read_transcripts(self) -> dict[int, str]:
+        """The given transcripts by example, with a note on any examples that lack one."""
+        if not self._examiner.transcribes:
+            return {}
+        given = {
+            index: example.transcript
+            for index, example in enumerate(self._examples)
+            if example.transcript and not example.is_cut
+        }
+        if cut := sum(example.is_cut for example in self._examples):
+            self.notes.append(f"Of {cut:,} recordings, only the first {LONGEST_RECORDING} s count.")
+        if given and (missing := len(self._examples) - len(given)):
+            self.notes.append(f"{missing:,} examples have no given transcript that fits them.")
+        return given
+
+
+def _short(text: str) -> str:
+    words = " ".join(text.split())
+    return words if len(words) <= SHOWN_CHARACTERS else f"{words[: SHOWN_CHARACTERS - 1]}…"

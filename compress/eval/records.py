@@ -67,6 +67,22 @@ class Speed(BaseModel):
     spread: dict[str, tuple[float, float]]  # Each figure's least and greatest.
 
 
+class Throughput(BaseModel):
+    """The speed of a model that doesn't continue text, as medians over the repeats."""
+
+    batch_size: int
+    inputs: str  # What they were, in words.
+    threads: int
+    repeats: int
+    inputs_per_second: float
+    batch_seconds: float
+    load_seconds: float
+    resident_memory: int
+    peak_memory: int
+    added_memory: int
+    spread: dict[str, tuple[float, float]]
+
+
 class Retrieval(BaseModel):
     """Fractions of right answers. The second question follows the first, on the same cache."""
 
@@ -106,6 +122,7 @@ class Score(BaseModel):
     tasks: list[TaskScore] = []
     generations: Generations | None = None
     speed: list[Speed] = []
+    throughput: list[Throughput] = []
     layer_errors: dict[str, float] = {}  # Worst first.
 
 

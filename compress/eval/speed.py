@@ -19,20 +19,22 @@ from compress.display import Table, Tabular, progress, size
 from compress.errors import CompressError
 from compress.eval import tables
 from compress.eval.baseline import find_baseline
-from compress.eval.records import Hardware, Score, Speed, hardware, versions
+from compress.eval.records import Hardware, Score, Speed, Throughput, hardware, versions
 from compress.eval.subjects import Name, StoredSubject, open_stored
 from compress.eval.timing import Workload
 from compress.models.device import choose_device
 from compress.models.source.config import context_length
-from compress.models.source.kinds import no_language_model
 from compress.util.memory import free_memory
 
 EXPANDED = "transformers unpacks {}, so its speed and memory here are not those of its own engine."
-UNUSED = set(Score.model_fields) - {"name", "kind", "weight_bytes", "error", "speed"}
+UNUSED = set(Score.model_fields) - {"name", "kind", "weight_bytes", "error", "speed", "throughput"}
 
 
 class Benchmark(Tabular, BaseModel):
-    """The speed and memory of a model and of its original, in the `speed` of each score."""
+    """The speed and memory of a model and of its original.
+
+    They are in each score's `speed` or, for a model that doesn't continue text, its `throughput`.
+    """
 
     model: Score
     baseline: Score | None
@@ -45,8 +47,11 @@ class Benchmark(Tabular, BaseModel):
 
     def tables(self) -> list[Table]:
         original = [self.baseline.model_copy(update={"name": "original"})] if self.baseline else []
-        rates, costs = tables.speed_tables([*original, self.model])
         notes = [f"On {self.hardware}.", *self.warnings, *tables.failures(original)]
+        if self.model.throughput:
+            table = tables.throughput_table([*original, self.model])
+            return [replace(table, notes=[*table.notes, *notes])]
+        rates, costs = tables.speed_tables([*original, self.model])
         return [rates, replace(costs, notes=notes)]
 
 
@@ -68,7 +73,7 @@ def bench(
     Args:
         model: A folder or a Hub name. Each run loads it in a fresh process.
         baseline: The original. By default it is the checkpoint's source.
-        prompt_tokens: The length of the prompt, or several lengths.
+        prompt_tokens: The length of the prompt, or several. An encoder's texts have up to this.
         new_tokens: How many tokens to generate.
         batch_size: The number of sequences, or several. Each is tried with each prompt length.
         threads: The CPU threads to use. The default is torch's number.
@@ -93,9 +98,10 @@ def bench(
     ]
     subject = open_stored(model, trust_remote_code)
     subjects = [subject]
-    if not subject.continues_text():
-        raise no_language_model(subject.name)
-    longest = context_length(subject.config())
+    is_causal = subject.continues_text()
+    if kv is not None and not is_causal:
+        raise CompressError("--kv is for causal language models: leave it out")
+    longest = context_length(subject.config()) if is_causal else None
     if longest and any(work.prompt_tokens + work.new_tokens > longest for work in workloads):
         raise CompressError(
             f"the model's context is {longest} tokens: lower --prompt-tokens or --new-tokens"
@@ -114,7 +120,7 @@ def bench(
     scores = [Score(name=s.name, kind=s.kind, weight_bytes=s.weight_bytes) for s in subjects]
     original = scores[1] if len(scores) > 1 else None
     time_in_turns(list(zip(subjects, scores, strict=True)), workloads, original)
-    if not scores[0].speed:
+    if not (scores[0].speed or scores[0].throughput):
         raise CompressError(f"{subject.name} {scores[0].error}")
     return Benchmark(
         model=scores[0],
@@ -156,12 +162,15 @@ def time_in_turns(
                     failed.add(index)
                 advance(1)
             for index in runs.keys() - failed:
-                models[index][1].speed.append(
-                    _summary(runs[index], workload_of(work, models[index][1]))
-                )
+                score = models[index][1]
+                summary = _summary(runs[index], workload_of(work, score))
+                if "inputs" in summary:
+                    score.throughput.append(Throughput.model_validate(summary))
+                else:
+                    score.speed.append(Speed.model_validate(summary))
 
 
-def _measure_apart(subject: StoredSubject, workload: Workload) -> dict[str, float | None]:
+def _measure_apart(subject: StoredSubject, workload: Workload) -> dict[str, Any]:
     """Times one run in a fresh process, so that one model's memory is not counted for another."""
     free = free_memory(torch.device(workload.device))
     if subject.weight_bytes > free:  # Mapped from disk, it would crawl and never fail.
@@ -180,9 +189,10 @@ def _measure_apart(subject: StoredSubject, workload: Workload) -> dict[str, floa
     return json.loads(finished.stdout.splitlines()[-1])
 
 
-def _summary(runs: list[dict[str, Any]], workload: Workload) -> Speed:
-    columns = {name: [run[name] for run in runs] for name in runs[0]}
+def _summary(runs: list[dict[str, Any]], workload: Workload) -> dict[str, Any]:
+    words = {name: value for name, value in runs[0].items() if isinstance(value, str)}
+    columns = {name: [run[name] for run in runs] for name in runs[0] if name not in words}
     columns = {name: values for name, values in columns.items() if None not in values}
     medians = {name: type(v[0])(statistics.median(v)) for name, v in columns.items()}
     spread = {name: (min(values), max(values)) for name, values in columns.items()}
-    return Speed.model_validate(asdict(workload) | medians | {"spread": spread})
+    return asdict(workload) | words | medians | {"spread": spread}

@@ -160,6 +160,25 @@ def speed_tables(scores: Sequence[Score]) -> list[Table]:
     return [Table(rate_header, rates, notes, "Speed"), Table(cost_header, costs, (), "Cost")]
 
 
+def throughput_table(scores: Sequence[Score]) -> Table:
+    """As `speed_tables`, for models that don't continue text."""
+    timed = [(score, each) for score in scores for each in score.throughput]
+    timed.sort(key=lambda pair: (pair[1].batch_size, len(pair[1].inputs), pair[1].inputs))
+    originals = {(t.batch_size, t.inputs): t for t in scores[0].throughput}
+    rows = []
+    for score, t in timed:
+        (low, high), rate = t.spread["inputs_per_second"], t.inputs_per_second
+        original = originals.get((t.batch_size, t.inputs), t)
+        spread = f" ±{(high - low) / 2 / rate:.0%}" if t.repeats > 1 else ""
+        ratio = "" if original is t else f", {rate / original.inputs_per_second:.2f}×"
+        speeds = f"{rate:.4g}{spread}{ratio}", f"{1000 * t.batch_seconds:.1f} ms"
+        costs = size(score.weight_bytes or 0), size(t.peak_memory), f"{t.load_seconds:.2f} s"
+        rows.append([score.name, f"{t.batch_size} × {t.inputs}", *speeds, *costs])
+    note = f"Medians of {t.repeats} fresh processes for each model, in turns; ± is half the range."
+    header = ("Model", "Batch", "Inputs/s", "Latency", "On disk", "Peak memory", "Load")
+    return Table(header, rows, [note], "Speed")
+
+
 def _reached(name: str, s: Speed) -> str:
     bandwidth, arithmetic = (s.machine_bandwidth or 0) / 1e9, (s.machine_arithmetic or 0) / 1e9
     return (

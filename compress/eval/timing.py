@@ -1,10 +1,11 @@
-"""Timing one model through `generate`. Run as a program, it does so in a process of its own."""
+"""Timing one model. Run as a program, it does so in a process of its own."""
 
 import json
 import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -16,6 +17,8 @@ from compress.errors import CompressError
 from compress.eval import roofline
 from compress.eval.energy import start_meter
 from compress.eval.subjects import open_stored
+from compress.eval.throughput import RandomInputs
+from compress.models.source.kinds import continues_text
 
 WARM_UP_TOKENS = 4
 
@@ -69,8 +72,8 @@ def rates(model: PreTrainedModel, workload: Workload) -> tuple[float, float]:
     return ids.numel() / (first - start), len(ids) * len(rest) / (rest[-1] - first)
 
 
-def measure(model: str, workload: Workload, base: str | None = None) -> dict[str, float | None]:
-    """One run's figures, under the names that a Speed has."""
+def measure(model: str, workload: Workload, base: str | None = None) -> dict[str, Any]:
+    """One run's figures, under the names that a Speed or a Throughput has."""
     if workload.threads:
         torch.set_num_threads(workload.threads)
     device = torch.device(workload.device)
@@ -81,21 +84,31 @@ def measure(model: str, workload: Workload, base: str | None = None) -> dict[str
     if workload.kv is not None:
         generate_with(loaded, workload.kv)
     load_seconds = time.perf_counter() - started
-    rates(loaded, replace(workload, new_tokens=min(WARM_UP_TOKENS, workload.new_tokens)))
-    meter = start_meter(device)
-    prefill, decode = rates(loaded, workload)
-    joules = meter()
-    resident, peak = _memory(device)
     sizes = workload.batch_size, workload.prompt_tokens, workload.new_tokens
-    return {
-        **roofline.utilization(loaded, *sizes, prefill, decode),
-        "prefill": prefill,
-        "decode": decode,
-        "first_token_seconds": workload.batch_size * workload.prompt_tokens / prefill,
-        "load_seconds": load_seconds,
+    figures: dict[str, Any] = {"load_seconds": load_seconds}
+    if continues_text(loaded):
+        figures |= _generating(loaded, workload)
+    else:
+        figures |= RandomInputs(loaded, *sizes).timed()
+    resident, peak = _memory(device)
+    if "prefill" in figures:  # It takes memory of its own, and so comes last.
+        figures |= roofline.utilization(loaded, *sizes, figures["prefill"], figures["decode"])
+    return figures | {
         "resident_memory": resident,
         "peak_memory": peak,
         "added_memory": peak - before,
+    }
+
+
+def _generating(model: PreTrainedModel, workload: Workload) -> dict[str, float | None]:
+    rates(model, replace(workload, new_tokens=min(WARM_UP_TOKENS, workload.new_tokens)))
+    meter = start_meter(torch.device(workload.device))
+    prefill, decode = rates(model, workload)
+    joules = meter()
+    return {
+        "prefill": prefill,
+        "decode": decode,
+        "first_token_seconds": workload.batch_size * workload.prompt_tokens / prefill,
         "joules_per_token": joules and joules / (workload.batch_size * workload.new_tokens),
     }
 

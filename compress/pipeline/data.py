@@ -68,9 +68,10 @@ def read_samples(
     model, tokenizer = source.model, source.tokenizer
     if not continues_text(model):
         reader = preprocessor(model, source.location, tokenizer)
-        return calibration_inputs(
+        examples = calibration_inputs(
             calib, model, reader, samples, seq_len, recipe.seed, column=column
         )
+        return [example.inputs for example in examples]
 
     samples += recipe.held_out
     texts = documents(calib, tokenizer, column=column)

@@ -42,7 +42,7 @@ from compress.pipeline.result import Result
 from compress.pipeline.workspace import Workspace
 from compress.pipeline.writer import write_text
 from compress.recipe import RunOptions, make_recipe
-from compress.text.inputs import with_own_outputs
+from compress.text.written_outputs import with_own_outputs
 
 MORE_MEMORY = (
     "finished blocks are kept, so free some and run the same command again; "

@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from compress.errors import CompressError
+from compress.models.pooling import read_steps
 from compress.models.source.config import context_length
 from compress.models.source.kinds import has_two_stacks
-from compress.serve.pooling import read_steps
 from compress.serve.tokens import TooLong, check_ids, refuse_hopeless
 
 BATCH_TOKENS = 2048

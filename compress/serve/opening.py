@@ -4,11 +4,11 @@ from compress.checkpoint.caches import check_spec
 from compress.checkpoint.loading import load_any, load_tokenizer
 from compress.errors import CompressError
 from compress.models.device import choose_device
+from compress.models.pooling import is_embedder
 from compress.models.source import hub
 from compress.models.source.kinds import continues_text
 from compress.serve.assistant import Assistant
 from compress.serve.encoder import Encoder
-from compress.serve.pooling import is_embedder
 from compress.util.memory import free_memory
 
 

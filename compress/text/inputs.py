@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -12,20 +13,39 @@ from transformers import PreTrainedModel
 
 from compress.errors import CompressError, first_line
 from compress.formats import Tensors
-from compress.models.blockwise.activations import in_batches
+from compress.models.heads import MASKED, fills_masks
 from compress.models.source import hub
 from compress.models.source.config import context_length
 from compress.models.source.kinds import AUDIO, TEXT, input_kind
 from compress.text.documents import TextSource, describe, documents
-from compress.text.media import media_rows, read_media
-from compress.text.rows import Document, fields_of
+from compress.text.media import Medium, media_rows, read_media
+from compress.text.pairs import Pair, paired, pairs_in
+from compress.text.rows import Document, column_names, fields_of
 from compress.text.samples import POOL
 
-LONGEST_OUTPUT = 48  # Tokens that a decoder writes for each input.
 LONGEST_RECORDING = 30  # Seconds.
 MOST_WRITTEN_FOR = 256  # Inputs, as writing is slow.
 
-Example = tuple[Tensors, Any]  # One input, without a batch axis, and its label if it has one.
+
+@dataclass(frozen=True)
+class Example:
+    """One input of a model.
+
+    Attributes:
+        inputs: Its tensors, without a batch axis.
+        text: What a report shows for it.
+        label: Its class, as the source writes it.
+        query: The first text, if it is a pair.
+        transcript: The words that the source gives for a recording or an image.
+        is_cut: Whether it is only the start of a recording.
+    """
+
+    inputs: Tensors
+    text: str
+    label: Any = None
+    query: str | None = None
+    transcript: str | None = None
+    is_cut: bool = False
 
 
 def preprocessor(model: PreTrainedModel, location: hub.Location | None, tokenizer: Any) -> Any:
@@ -60,31 +80,28 @@ def calibration_inputs(
     seed: int,
     *,
     column: str | None = None,
-) -> list[Tensors]:
+) -> list[Example]:
     """Draws `samples` images or recordings, or texts with `samples` × `seq_len` tokens in all."""
     draw = random.Random(seed)
     if (kind := input_kind(model)) != TEXT:
-        rows = media_rows(source, kind, "train", column)
-        items = [item for item, _ in islice(rows, POOL * samples)]
-        chosen = [
-            _medium(item, model, reader) for item in draw.sample(items, min(samples, len(items)))
-        ]
-        return _some(chosen, source, kind)
+        items = list(islice(media_rows(source, kind, "train", column), POOL * samples))
+        drawn = draw.sample(items, min(samples, len(items)))
+        return _some([_medium(item, model, reader) for item in drawn], source, kind)
     files = documents(source, reader, column=column).rows_by_file()
-    texts: list[Tensors] = []
+    texts: list[Example] = []
     pool = POOL * samples * seq_len
     for index, file in enumerate(files):  # Each gets an equal part of what is left.
         if pool <= 0:
             break
-        parts = (inputs for inputs, _ in _text_examples(file, model, reader, seq_len))
+        parts = _text_examples(file, model, reader, seq_len, column)
         taken = _up_to(math.ceil(pool / (len(files) - index)), parts)
-        pool -= sum(len(inputs["input_ids"]) for inputs in taken)
+        pool -= sum(map(_length, taken))
         texts += taken
     draw.shuffle(texts)
     chosen = _some(_up_to(samples * seq_len, iter(texts)), source, kind)
     if model.can_generate():
         chosen = chosen[: max(samples, MOST_WRITTEN_FOR)]
-    return sorted(chosen, key=lambda inputs: len(inputs["input_ids"]))
+    return sorted(chosen, key=_length)
 
 
 def scoring_examples(
@@ -99,75 +116,102 @@ def scoring_examples(
     """The source's first `count` inputs, with their labels."""
     if (kind := input_kind(model)) == TEXT:
         files = documents(source, reader, "test", column=column).rows_by_file()
-        found = _text_examples(chain.from_iterable(files), model, reader, seq_len)
+        found = _text_examples(chain.from_iterable(files), model, reader, seq_len, column)
     else:
         rows = media_rows(source, kind, "test", column)
-        found = ((_medium(item, model, reader), label) for item, label in rows)
+        found = (_medium(item, model, reader) for item in rows)
     return _some(list(islice(found, count)), source, kind)
 
 
-@torch.no_grad()
-def with_own_outputs(model: PreTrainedModel, samples: Sequence[Tensors]) -> list[Tensors]:
-    """Gives each input of an encoder-decoder what the model writes for it, for its decoder."""
-    config, done = model.generation_config, []
-    longest = getattr(model.config, "max_target_positions", None) or context_length(model.config)
-    length = min(LONGEST_OUTPUT, longest or LONGEST_OUTPUT)
-    for batch in in_batches(samples):
-        inputs = {name: tensor.to(model.device) for name, tensor in batch.items()}
-        if model.can_generate():
-            options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
-            written = model.generate(**inputs, max_length=length, min_length=0, **options).sequences
-        else:
-            written = inputs["input_ids"]
-        for index, ids in enumerate(written.cpu()):
-            # What follows the end is padding. A decoder may also begin with that token.
-            ends = torch.isin(ids[1:], torch.tensor(getattr(config, "eos_token_id", None) or -1))
-            if ends.any():
-                ids = ids[: 1 + int(ends.int().argmax())]
-            done.append({name: t[index] for name, t in batch.items()} | {"decoder_input_ids": ids})
-    return done
-
-
 def _text_examples(
-    rows: Iterable[tuple[Document, Any]], model: PreTrainedModel, tokenizer: Any, seq_len: int
+    rows: Iterable[tuple[Document, Any]],
+    model: PreTrainedModel,
+    tokenizer: Any,
+    seq_len: int,
+    column: str | None,
 ) -> Iterator[Example]:
-    """Of a long text with a label, only the first part is an example."""
+    """Of a long text with a label, and of a long pair, only the first part is an example."""
+    longest = min(seq_len, tokenizer.model_max_length, context_length(model.config) or seq_len)
+    has_head = type(model).__name__.endswith(("ForSequenceClassification", "ForQuestionAnswering"))
+    takes_pairs = has_head and _takes_pairs(model, tokenizer)
     for document, row in rows:
         fields = fields_of(row) if isinstance(row, Mapping) else {}
         label = fields.get("label", fields.get("labels"))
-        parts = _tokenized(document, model, tokenizer, seq_len)
-        for inputs in parts if label is None else parts[:1]:
-            yield inputs, label
+        pairs = _pairs_of(row, fields, column, takes_pairs)
+        if has_head and pairs:
+            yield from (_pair_example(pair, label, tokenizer, longest) for pair in pairs)
+            continue
+        # An embedder takes the texts of a pair one at a time.
+        texts: list[Document] = list(dict.fromkeys(chain(*pairs)))
+        for text in texts or [document]:
+            parts = _tokenized(text, tokenizer, longest)
+            for ids in parts if label is None else parts[:1]:
+                is_whole = isinstance(text, str) and len(parts) == 1
+                shown = text if is_whole else tokenizer.decode(ids, skip_special_tokens=True)
+                tokens = torch.tensor(ids)
+                if fills_masks(model) and tokenizer.mask_token_id is not None:
+                    tokens[MASKED] = tokenizer.mask_token_id
+                    shown = tokenizer.decode(tokens)
+                yield Example({"input_ids": tokens}, str(shown), label)
 
 
-def _tokenized(
-    document: Document, model: PreTrainedModel, tokenizer: Any, seq_len: int
-) -> list[Tensors]:
+def _takes_pairs(model: PreTrainedModel, tokenizer: Any) -> bool:
+    """Whether it is a reranker, or a model of entailment or of extractive answers."""
+    if type(model).__name__.endswith("ForQuestionAnswering"):
+        return True
+    classes = [str(name).lower() for name in model.config.id2label.values()]
+    is_reranker = len(classes) == 1 and not tokenizer.chat_template  # Or it is a reward model.
+    return is_reranker or any("entail" in name for name in classes)
+
+
+def _pairs_of(row: Any, fields: Mapping[str, Any], column: str | None, takes: bool) -> list[Pair]:
+    if isinstance(row, list | tuple):
+        return paired(row) if takes else []
+    if names := column_names(column):
+        return paired([fields.get(name) for name in names]) if takes else []
+    return pairs_in(fields, takes)
+
+
+def _pair_example(pair: Pair, label: Any, tokenizer: Any, longest: int) -> Example:
+    encoded = tokenizer(*pair, truncation=True, max_length=longest, return_attention_mask=False)
+    inputs = {name: torch.tensor(values) for name, values in encoded.items()}
+    return Example(inputs, " | ".join(pair), label, query=pair[0])
+
+
+def _tokenized(document: Document, tokenizer: Any, longest: int) -> list[list[int]]:
     """Cuts a text into parts that the model can take, each with the special tokens."""
-    longest = min(seq_len, tokenizer.model_max_length, context_length(model.config) or seq_len)
-    if isinstance(document, str):
-        options = {"truncation": True, "max_length": longest, "return_overflowing_tokens": True}
-        parts = tokenizer(document.strip(), **options).input_ids
-    else:
-        parts = [document[:longest]]
-    return [{"input_ids": torch.tensor(ids)} for ids in parts]
+    if not isinstance(document, str):
+        return [document[:longest]]
+    options = {"truncation": True, "max_length": longest, "return_overflowing_tokens": True}
+    parts: list[list[int]] = tokenizer(document.strip(), **options).input_ids
+    return parts
 
 
-def _medium(item: Any, model: PreTrainedModel, reader: Any) -> Tensors:
+def _medium(medium: Medium, model: PreTrainedModel, reader: Any) -> Example:
     kind, rate = input_kind(model), getattr(reader, "sampling_rate", 0)
-    content = read_media(item, kind, rate)
+    content = read_media(medium.item, kind, rate)
     if kind == AUDIO:
         made = reader(content[: LONGEST_RECORDING * rate], sampling_rate=rate, return_tensors="pt")
     else:
         made = reader(content, return_tensors="pt")
-    return {model.main_input_name: made[model.main_input_name][0].float()}
+    return Example(
+        {model.main_input_name: made[model.main_input_name][0].float()},
+        medium.name,
+        medium.label,
+        transcript=medium.transcript,
+        is_cut=kind == AUDIO and len(content) > LONGEST_RECORDING * rate,
+    )
 
 
-def _up_to(tokens: int, texts: Iterator[Tensors]) -> list[Tensors]:
+def _length(text: Example) -> int:
+    return len(text.inputs["input_ids"])
+
+
+def _up_to(tokens: int, texts: Iterator[Example]) -> list[Example]:
     taken = []
     while tokens > 0 and (text := next(texts, None)):
         taken.append(text)
-        tokens -= len(text["input_ids"])
+        tokens -= _length(text)
     return taken
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,30 @@ import numpy as np
 from compress.errors import CompressError, first_line
 from compress.models.source.kinds import AUDIO, IMAGES
 from compress.text.documents import SourceNames, describe, rows_of
-from compress.text.rows import column_names
+from compress.text.files import read_rows
+from compress.text.rows import column_names, fields_of
 
 SUFFIXES = {
     IMAGES: (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     AUDIO: (".wav", ".flac", ".ogg", ".mp3"),
 }
 COLUMNS = {IMAGES: ("image", "img"), AUDIO: ("audio",)}
+TRANSCRIPTS = ("transcript", "transcription", "text", "sentence")
+TABLES = ("metadata.csv", "metadata.jsonl")  # Beside the files, as in the folders of `datasets`.
 
 
-def media_rows(
-    source: Any, kind: str, split: str, column: str | None = None
-) -> Iterator[tuple[Any, Any]]:
-    """Yields each item, not yet decoded, and its label. A file's label is its folder's name."""
+@dataclass(frozen=True)
+class Medium:
+    """An image or a recording that is not yet decoded, and what its source says of it."""
+
+    item: Any
+    name: str
+    label: Any = None
+    transcript: str | None = None
+
+
+def media_rows(source: Any, kind: str, split: str, column: str | None = None) -> Iterator[Medium]:
+    """Yields each item of a folder, a list or a dataset."""
     if isinstance(source, SourceNames):
         for name in source:
             yield from media_rows(name, kind, split, column)
@@ -31,14 +43,14 @@ def media_rows(
     columns = column_names(column) or COLUMNS[kind]
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path and path.is_dir():
-        files = [f for f in sorted(path.rglob("[!.]*")) if f.suffix.lower() in SUFFIXES[kind]]
-        yield from ((file, None if file.parent == path else file.parent.name) for file in files)
+        yield from _in_folder(path, kind)
         return
     if path and path.is_file() and path.suffix.lower() != ".parquet":
         raise CompressError(
             f"the model takes {kind}: give a folder of them, not {describe(source)}"
         )
-    for row in rows_of(source, split):
+    for number, row in enumerate(rows_of(source, split), 1):
+        item, fields = row, {}
         if isinstance(row, Mapping) and not {"array", "bytes"} & set(row):
             fields = {str(key).strip().lower(): value for key, value in row.items()}
             if not (found := [name for name in columns if name in fields]):
@@ -46,9 +58,33 @@ def media_rows(
                     f"{describe(source)} has no `{columns[0]}` column: "
                     "name one with --calib-column or --text-column"
                 )
-            yield fields[found[0]], fields.get("label")
-        else:
-            yield row, None
+            item = fields[found[0]]
+        name = Path(item).name if isinstance(item, str | os.PathLike) else f"Row {number}"
+        yield Medium(item, name, fields.get("label"), _transcript(fields))
+
+
+def _in_folder(folder: Path, kind: str) -> Iterator[Medium]:
+    """A file's label is its folder's name, and its transcript a .txt file, unless a table says."""
+    paths = sorted(folder.rglob("[!.]*"))
+    described = {
+        table.parent / str(fields.get("file_name")).strip().replace("\\", "/"): fields
+        for table in paths
+        if table.name.lower() in TABLES
+        for fields in map(fields_of, read_rows(table, ["file_name"]))
+    }
+    texts = {path.with_suffix(""): path for path in paths if path.suffix.lower() == ".txt"}
+    for file in (path for path in paths if path.suffix.lower() in SUFFIXES[kind]):
+        fields = described.get(file, {})
+        label = fields.get("label", None if file.parent == folder else file.parent.name)
+        transcript = _transcript(fields)
+        if transcript is None and (text := texts.get(file.with_suffix(""))):
+            transcript = "".join(read_rows(text))
+        yield Medium(file, file.name, label, transcript)
+
+
+def _transcript(fields: Mapping[str, Any]) -> str | None:
+    texts = (fields.get(name) for name in TRANSCRIPTS)
+    return next((text for text in texts if isinstance(text, str) and text.strip()), None)
 
 
 def read_media(item: Any, kind: str, rate: int) -> Any:

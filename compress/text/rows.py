@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from compress.errors import first_line
+from compress.text.pairs import FIRSTS, pairs_in
 
 Document = str | list[int]
 
@@ -18,7 +19,7 @@ QUESTIONS = ("instruction", "question", "prompt")
 CONTEXTS = ("input", "context")
 ANSWERS = ("output", "response", "answer", "completion", "chosen")
 LAST_RESORTS = ("content", "chosen")
-COLUMNS = (*TEXTS, *CHATS, *QUESTIONS, *LAST_RESORTS)
+COLUMNS = (*TEXTS, *CHATS, *QUESTIONS, *LAST_RESORTS, *FIRSTS)
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 SHAREGPT_ROLES |= {"function_call": "assistant", "observation": "tool"}
@@ -70,6 +71,10 @@ def to_document(
     if question and (answer or "content" not in filled):
         return _exchange(filled, question, first(CONTEXTS), answer, tokenizer)
     if name := first(LAST_RESORTS) or (answer if any(n in fields for n in QUESTIONS) else None):
+        return _cell(filled, name, tokenizer)
+    if pairs := pairs_in(filled):
+        return _joined([pairs[0][0], *(second for _, second in pairs)])
+    if name := first(FIRSTS):
         return _cell(filled, name, tokenizer)
     if filled and not any(name in fields for name in (*COLUMNS, "input_ids")):
         raise ValueError(

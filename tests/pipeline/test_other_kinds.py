@@ -9,6 +9,7 @@ import transformers as hf
 from PIL import Image
 
 import compress
+from compress.eval import speed, throughput, timing
 from compress.models.modules.packed import PackedLinear
 from compress.pipeline.layerwise.driver import Compressor
 
@@ -179,6 +180,38 @@ def test_a_hybrid_keeps_its_recurrent_layers(family, settings, tmp_path, out):
 def test_commands_for_language_models_say_so(cli, tmp_path, out):
     compress.run(saved("classifier", tmp_path)[0], out)
     assert cli("inspect", out, "--verify")[0] == 0
-    for command in (("generate", out, "a"), ("bench", out)):
-        status, _, error = cli(*command)
-        assert (status, "no causal language model" in error) == (2, True)
+    status, _, error = cli("generate", out, "a")
+    assert (status, "no causal language model" in error) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs"),
+    [("encoder", "4 to 32 tokens"), ("vit", "32×32 pixels"), ("whisper", "100 frames, and 3 new")],
+)
+def test_it_is_timed_beside_its_original(kind, inputs, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(throughput, "LEAST_SECONDS", 0.01)
+    monkeypatch.setattr(speed, "_measure_apart", lambda s, work: timing.measure(str(s.path), work))
+    compress.run(saved(kind, tmp_path)[0], out)
+    result = compress.bench(out, batch_size=[1, 4], prompt_tokens=32, new_tokens=3, repeats=1)
+    for score in (result.model, result.baseline):
+        one, four = score.throughput
+        assert (one.batch_size, one.inputs.startswith(inputs)) == (1, True)
+        assert four.inputs_per_second == pytest.approx(4 / four.batch_seconds)
+    assert inputs in str(result)
+
+
+def test_speech_is_scored_by_its_words_and_against_given_transcripts(tmp_path, out):
+    source, audio = saved("whisper", tmp_path)
+    lively = hf.WhisperConfig(**WHISPER.to_dict() | {"init_std": 0.5})
+    tiny.save(source, hf.AutoModelForSpeechSeq2Seq.from_config(lively))
+    (audio / "0.TXT").write_text("Words that it never says.")
+    (audio / "metadata.csv").write_text("File_Name;Transcription\n\n1.wav;nor these\n")
+    compress.run(source, out, scheme="W2A16")
+    report = compress.evaluate(out, source, text=audio, max_wer=0.01, max_drop=0.9)
+    damaged, same = report.models
+    assert (report.baseline.wer, same.wer, same.cer) == (0, 0, 0)
+    assert min(damaged.wer, damaged.cer) > 0.01
+    assert same.answers == report.baseline.answers != damaged.answers
+    assert same.reference_wer >= 1
+    assert "4 examples have no given transcript" in str(report)
+    assert ["--max-wer" in failure for failure in report.failed_gates] == [True]

@@ -165,7 +165,7 @@ def test_a_large_file_does_not_crowd_out_the_next(tmp_path):
     windows = draw_samples(documents(tmp_path, tiny.tokenizer()), tiny.tokenizer(), 64, 8, 0)
     assert 0.3 < tiny.tokenizer().decode(torch.cat(windows)).count("b") / 512 < 0.7
     inputs = calibration_inputs(tmp_path, tiny.model(), tiny.tokenizer(), 64, 8, 0)
-    assert {tiny.tokenizer().decode(each["input_ids"][0]) for each in inputs} == {"a", "b"}
+    assert {tiny.tokenizer().decode(e.inputs["input_ids"][0]) for e in inputs} == {"a", "b"}
 
 
 def test_a_hub_dataset(monkeypatch):

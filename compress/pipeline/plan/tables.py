@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from compress.checkpoint.inspect import layer_records, layer_table
 from compress.checkpoint.report import Report
-from compress.display import Table, duration, size
+from compress.display import Table, duration, size, size_ratio
 
 if TYPE_CHECKING:
     from compress.pipeline.plan.plan import Plan
@@ -69,7 +69,9 @@ def result_table(plan: "Plan", report: Report, path: str, seconds: float) -> Tab
 def _size_facts(plan: "Plan", report: Report | None = None) -> Facts:
     known = report or plan
     bound = "at most " if plan.is_bound and not report else ""
-    original = f"{size(plan.original_bytes)} ({plan.original_bytes / known.weight_bytes:.2f}×)"
+    is_fp32 = plan.index.source.dtype.itemsize == 4
+    ratio = size_ratio(plan.original_bytes, known.weight_bytes, is_fp32)
+    original = f"{size(plan.original_bytes)} ({ratio})"
     facts = [("Size", f"{bound}{size(known.weight_bytes)}, from {original}")]
     if plan.recipe.entropy:
         facts.append(("In memory", f"{bound or 'about '}{size(plan.resident_bytes)}"))

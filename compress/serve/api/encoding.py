@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from compress.errors import CompressError
+from compress.models.pooling import normalize
 from compress.serve.api.fields import Fields, Inputs, Items, Json, Positive, new_id
 from compress.serve.encoder import Encoder
-from compress.serve.pooling import normalize
 
 MOST_INPUTS = 2048
 

@@ -30,9 +30,9 @@ def is_embedder(folder: Path) -> bool:
     return any(_kind(module) == "Pooling" for module in hub.sentence_modules(folder))
 
 
-def read_steps(folder: Path) -> list[Step]:
+def read_steps(folder: Path | None) -> list[Step]:
     """The steps of modules.json. A model without one gets a mean of unit length."""
-    if not is_embedder(folder):
+    if folder is None or not is_embedder(folder):
         return [POOLINGS["mean"], normalize]
     steps: list[Step] = []
     for module in hub.sentence_modules(folder):
@@ -44,7 +44,7 @@ def read_steps(folder: Path) -> list[Step]:
         elif kind == "Normalize":
             steps.append(normalize)
         elif kind not in ("Transformer", "Dropout"):
-            raise CompressError(f"the server has no {kind} module: use sentence-transformers")
+            raise CompressError(f"compress can't run a {kind} module: use sentence-transformers")
     return steps
 
 
@@ -63,7 +63,7 @@ def _pooling(config: dict[str, Any]) -> Step:
     ]
     modes = [stated] if isinstance(stated, str) else stated
     if not modes or not POOLINGS.keys() >= set(modes):
-        raise CompressError(f"the server has no pooling {modes}: use sentence-transformers")
+        raise CompressError(f"compress can't pool by {modes}: use sentence-transformers")
     if "pooling_mode" not in config:
         modes.sort(key=list(POOLINGS).index)
     return lambda states: torch.cat([POOLINGS[mode](states) for mode in modes])
@@ -73,7 +73,7 @@ def _dense(folder: Path) -> list[Step]:
     config = hub.read_json(folder / hub.CONFIG)
     activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
     if activation not in ACTIVATIONS:
-        raise CompressError(f"the server has no activation {activation}: use sentence-transformers")
+        raise CompressError(f"compress can't run {activation}: use sentence-transformers")
     shards = Shards.open(hub.shard_paths(folder))
     tensors = {name: tensor.float() for name, tensor in shards.read(shards.specs).items()}
     weight, bias = tensors["linear.weight"], tensors.get("linear.bias")
