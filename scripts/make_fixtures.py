@@ -37,7 +37,9 @@ CODED = one_each({"method": "ecq"}, *[{"scheme": "IQ4_NL"}] * 2)
 CODED["steps"].append({"scheme": "Q6_K", "targets": ["down_proj"]})
 PATHS = [{"method": "trellis", "scheme": f"W{bits}A16"} for bits in (2, 3, 4, 5, 4, 3, 5)]
 TRELLIS = one_each(*PATHS) | {"embedding": PATHS[-1]}
+K_QUANTS = schemes("Q2_K", "Q3_K", "Q5_K", "Q4_0", "IQ4_XS")
 FIXTURES = {
+    "k_quants": ("llama", {"hidden_size": 256, "head_dim": 16}, K_QUANTS),
     "leaves": ("llama", {"intermediate_size": 256}, schemes(*LEAVES)),
     "nodes": ("llama", {}, NODES),
     "coded": ("llama", {"intermediate_size": 256}, CODED | {"entropy": True}),

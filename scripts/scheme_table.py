@@ -31,6 +31,7 @@ from compress.formats import Weight
 from compress.models.modules.packed import PackedModule
 from compress.pipeline.plan.treatment import Treatment
 from compress.recipe import Quantize
+from compress.recipe.mixes import MIXES
 from compress.recipe.schemes import SCHEMES
 from compress.runtime.hf import why_not_native
 from compress.solve import METHODS, Problem
@@ -38,7 +39,7 @@ from compress.solve import METHODS, Problem
 Step = dict[str, Any]
 CPU = torch.device("cpu")
 DRAWN_ROWS = 128
-OWN_PAGES = ("Q4_K_M", "bitstack", "ecq", "ecq-rtn")  # Their widths are not one scheme's.
+OWN_PAGES = (*MIXES, "bitstack", "ecq", "ecq-rtn")  # Their widths are not one scheme's.
 
 
 def steps_by_label() -> dict[str, Step]:

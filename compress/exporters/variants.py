@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from compress.formats import Integer
 from compress.recipe import Quantize, find_scheme
+from compress.recipe.mixes import places
 from compress.recipe.recipe import GGUF
 from compress.recipe.schemes import PER_CHANNEL
 
 GGUF_ENDS = {4: "IQ4_NL", 6: "Q6_K", 8: "Q8_0"}  # For the embedding and the head, by their bits.
-SENSITIVE = (".v_proj", ".down_proj")
 
 
 def varied(
@@ -18,15 +18,16 @@ def varied(
     export_to: str | None,
 ) -> dict[str, Quantize]:
     """Returns each matrix's variant of its step. Matrices with the same variant share one step."""
-    wide = tuple(f"{name}." for i, name in enumerate(blocks) if _takes_more_bits(i, len(blocks)))
+    mixes = {name: mix for name, step in steps.items() if (mix := find_scheme(step.scheme).mix)}
+    placed = places(shapes, blocks) if mixes else {}
     found, copies = {}, dict[object, Quantize]()
     for name, step in steps.items():
         rows, columns = shapes[name]
         changes: dict[str, object] = {}
         if export_to == GGUF and columns % 32:  # No type has smaller blocks.
             continue
-        if (wider := find_scheme(step.scheme).wider) and name.startswith(wide):
-            changes = {"scheme": wider, "group_size": None} if name.endswith(SENSITIVE) else {}
+        if name in mixes and name in placed and (scheme := mixes[name](placed[name])):
+            changes = {"scheme": scheme, "group_size": None}
         elif export_to and step.group_size is None and find_scheme(step.scheme).grouped:
             leaf = step.layout(rows, columns).leaf
             if isinstance(leaf, Integer) and (export_to == GGUF or columns % leaf.group_size):
@@ -34,8 +35,3 @@ def varied(
         key = id(step), *changes.items()
         found[name] = copies.setdefault(key, step.model_copy(update=changes) if changes else step)
     return found
-
-
-def _takes_more_bits(block: int, count: int) -> bool:
-    """llama.cpp's choice: the first and last eighths of the blocks, and every third between."""
-    return block < count // 8 or block >= 7 * count // 8 or (block - count // 8) % 3 == 2

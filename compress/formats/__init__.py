@@ -17,7 +17,7 @@ from compress.formats.float4 import Float4, Mxfp4, Nvfp4
 from compress.formats.float8 import Float8
 from compress.formats.grid import Grid, InGroups
 from compress.formats.integer import Integer
-from compress.formats.k_quants import Q4K, Q6K, KQuant
+from compress.formats.k_quants import K_QUANTS, KQuant
 from compress.formats.lossless import Lossless, Windowed
 from compress.formats.masked import Masked
 from compress.formats.nested_integer import NestedInteger
@@ -32,8 +32,7 @@ from compress.formats.trellis import Trellis
 
 __all__ = [
     "FORMATS",
-    "Q4K",
-    "Q6K",
+    "K_QUANTS",
     "Activations",
     "AnyFormat",
     "Codebook",

@@ -1,6 +1,7 @@
-"""llama.cpp's Q4_K and Q6_K: groups with integer scales, under an FP16 one for 256 columns.
+"""llama.cpp's K-quants and IQ4_XS: groups with integer scales, under an FP16 unit for 256 columns.
 
-Each such block has a header of bytes. The sizes are GGUF's, but the codes are our plain streams.
+Each such block has a header of bytes. The sizes are GGUF's, but codes and scales are our plain
+streams of bits. A type is one entry of the table that ends this file.
 """
 
 from abc import abstractmethod
@@ -11,19 +12,32 @@ from pydantic import Field
 
 from compress.formats.base import Tensors, TensorSpec, register_format
 from compress.formats.bits import pack_bits, unpack_bits
-from compress.formats.grid import Grid, half_scale, stretches_from
+from compress.formats.grid import Grid, half_scale
+from compress.formats.normal_float import NonLinear, level_table, nearest_non_linear
 
 BLOCK = 256
-HEADROOM = 1.05  # Error feedback can widen a group after its block's scale is set.
-LOW_UNIT = 8  # We store Q4_K's offsets in this many of its scales' unit, so both use their range.
 
 
 class KQuant(Grid):
-    """The first param is a group's whole step, and the last its block's scale."""
+    """The params are a group's whole step and offset, its integer fields, and its block's unit."""
 
     bits: ClassVar[int]
-    header_bytes: ClassVar[int]
+    scale_bits: ClassVar[int]
+    # Whether a group has an offset as well as a scale. If not, its scale has a sign.
+    has_offsets: ClassVar[bool]
+    # The stretch that a block's widest group can reach. Error feedback widens groups after their
+    # unit is set, but narrow codes gain by clipping.
+    headroom: ClassVar[float] = 1.05
+    searched: ClassVar[tuple[float, ...]]  # The stretches. A negative one flips the scale's sign.
     columns: int = Field(gt=0, multiple_of=BLOCK)
+
+    @property
+    def block_groups(self) -> int:
+        return BLOCK // self.group_size
+
+    @property
+    def header_bytes(self) -> int:
+        return (2 + self.block_groups * self.scale_bits // 8) * (1 + self.has_offsets)
 
     def specs(self) -> dict[str, TensorSpec]:
         headers = self.packed_spec(self.columns // BLOCK * self.header_bytes, 8)
@@ -34,59 +48,75 @@ class KQuant(Grid):
         return tensors["scales"].reshape(-1, self.header_bytes)
 
     @abstractmethod
-    def steps_and_lows(self, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        """The steps and lows, each [rows, groups]: weight = step · code − low."""
+    def units(self, tensors: Tensors) -> torch.Tensor:
+        """The units of the scales and of any offsets, as FP16 [blocks, 1 or 2]."""
+
+    @abstractmethod
+    def fields(self, tensors: Tensors) -> torch.Tensor:
+        """The scales and any offsets, as integers [blocks, 1 or 2, block_groups]."""
 
     @abstractmethod
     def _needs(self, groups: torch.Tensor) -> torch.Tensor:
-        """The least block scale at which each of groups [rows, groups, columns] fits."""
+        """The least unit at which each of groups [rows, groups, columns] fits."""
 
     def decode(self, tensors: Tensors) -> torch.Tensor:
-        steps, lows = map(self.by_column, self.steps_and_lows(tensors))
-        return steps.mul_(unpack_bits(tensors["codes"], self.bits, self.columns)).sub_(lows)
+        parts = self.fields(tensors) * self.units(tensors).float()[..., None]
+        codes = unpack_bits(tensors["codes"], self.bits, self.columns).float()
+        groups = codes.view(-1, self.block_groups, self.group_size)
+        return self.levels(groups, parts.transpose(0, 1)[..., None]).view(self.rows, self.columns)
 
     def check(self, tensors: Tensors) -> None:
-        if not all(part.isfinite().all() for part in self.steps_and_lows(tensors)):
+        if not self.units(tensors).isfinite().all():
             raise ValueError("its scales are not finite")
 
-    def frame(self, weight: torch.Tensor) -> torch.Tensor:
-        count = BLOCK // self.group_size
-        needs = self._needs(weight.unflatten(1, (-1, self.group_size))).unflatten(1, (-1, count))
-        return half_scale(HEADROOM * needs.amax(2)).repeat_interleave(count, 1)
+    def stretches(self) -> list[float]:
+        return list(self.searched)
 
-    def _packed(self, codes: torch.Tensor, *fields: torch.Tensor) -> Tensors:
-        headers = torch.cat([field.contiguous().view(torch.uint8) for field in fields], dim=1)
+    def frame(self, weight: torch.Tensor) -> torch.Tensor:
+        needs = self._needs(weight.unflatten(1, (-1, self.group_size)))
+        units = half_scale(self.headroom * needs.unflatten(1, (-1, self.block_groups)).amax(2))
+        return units.repeat_interleave(self.block_groups, 1)
+
+    def _packed(self, codes: torch.Tensor, *parts: torch.Tensor) -> Tensors:
+        headers = torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
         return {"codes": pack_bits(codes, self.bits), "scales": headers.view(len(codes), -1)}
 
 
-@register_format
-class Q4K(KQuant):
-    """A header has the FP16 units of the scales and the offsets, then eight of each in 6 bits."""
+class AffineKQuant(KQuant):
+    """weight = unit · scale · code − offsets' unit · offset.
 
-    kind = "q4_k"
-    bits = 4
-    header_bytes = 16
-    group_size: Literal[32] = 32
+    A header has the two units, then the scales, then the offsets.
+    """
 
-    def small_fields(self, tensors: Tensors) -> torch.Tensor:
-        """The scales and the offsets, as uint8 [blocks, 2, 8]."""
-        return unpack_bits(self.headers(tensors)[:, 4:], 6, 16).view(-1, 2, 8)
+    has_offsets = True
+    shifts: ClassVar[tuple[float, ...]] = (-0.125, 0.125, -0.375, 0.375)  # Of the levels, in steps.
 
-    def steps_and_lows(self, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        units = self.headers(tensors)[:, :4].contiguous().view(torch.float16).float()
-        steps, lows = (self.small_fields(tensors) * units[..., None]).unbind(1)
-        return steps.reshape(self.rows, self.groups), lows.reshape(self.rows, self.groups)
+    @property
+    def _top(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def _offset_unit(self) -> int:
+        """We store offsets in this many of the scales' unit, so that both use their range."""
+        return 1 << (self.bits - 1)
+
+    def units(self, tensors: Tensors) -> torch.Tensor:
+        return self.headers(tensors)[:, :4].contiguous().view(torch.float16)
+
+    def fields(self, tensors: Tensors) -> torch.Tensor:
+        fields = unpack_bits(self.headers(tensors)[:, 4:], self.scale_bits, 2 * self.block_groups)
+        return fields.view(-1, 2, self.block_groups)
 
     def _needs(self, groups: torch.Tensor) -> torch.Tensor:
         low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
-        return torch.maximum((high - low) / 15, -low / LOW_UNIT) / 63
+        steps = torch.maximum((high - low) / self._top, -low / self._offset_unit)
+        return steps / ((1 << self.scale_bits) - 1)
 
     def candidates(
         self, group: torch.Tensor, importance: torch.Tensor, frame: torch.Tensor
     ) -> torch.Tensor:
-        stretches = group.new_tensor([1.0, 0.97, 0.94, 0.9, 0.86, 0.8]).repeat(3)[:, None]
-        shifts = group.new_tensor([0, -0.25, 0.25]).repeat_interleave(6)[:, None]
-        return self._fit(group, stretches, shifts, frame.expand(len(shifts), -1))
+        pairs = torch.cartesian_prod(group.new_tensor(self.shifts), group.new_tensor(self.searched))
+        return self._fit(group, pairs[:, 1:], pairs[:, :1], frame.expand(len(pairs), -1))
 
     def fit(self, group: torch.Tensor, stretch: float, frame: torch.Tensor) -> torch.Tensor:
         return self._fit(group, stretch, 0.0, frame)
@@ -100,57 +130,146 @@ class Q4K(KQuant):
     ) -> torch.Tensor:
         """The levels are centred on the group's range, and then moved by `shift` steps."""
         low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
-        scale = ((high - low) * stretch / (15 * frame)).round().clamp(1, 63)
-        offset = (scale * (7.5 + shift) - (high + low) / (2 * frame)) / LOW_UNIT
-        offset = offset.round().clamp(0, 63) * (low < 0)
-        return torch.stack([scale * frame, offset * frame * LOW_UNIT, scale, offset, frame])
+        most, offset_unit = (1 << self.scale_bits) - 1, frame * self._offset_unit
+        scale = ((high - low) * stretch / (self._top * frame)).round().clamp(1, most)
+        offset = (scale * frame * (self._top / 2 + shift) - (high + low) / 2) / offset_unit
+        offset = offset.round().clamp(0, most) * (low < 0)
+        return torch.stack([scale * frame, offset * offset_unit, scale, offset, frame])
 
     def encode(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        return (values + params[1]).div_(params[0]).round_().clamp_(0, 15)
+        return (values + params[1]).div_(params[0]).round_().clamp_(0, self._top)
 
     def levels(self, codes: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
         return (codes * params[0]).sub_(params[1])
 
     def pack(self, codes: torch.Tensor, params: torch.Tensor) -> Tensors:
-        *_, scales, offsets, frames = params.reshape(len(params), -1, 8)
-        units = (frames[:, :1] * frames.new_tensor([1, LOW_UNIT])).half()
-        small = pack_bits(torch.cat([scales, offsets], dim=1).to(torch.uint8), 6)
-        return self._packed(codes, units, small)
+        *_, scales, offsets, frames = params.reshape(len(params), -1, self.block_groups)
+        units = (frames[:, :1] * frames.new_tensor([1, self._offset_unit])).half()
+        fields = torch.cat([scales, offsets], dim=1).to(torch.uint8)
+        return self._packed(codes, units, pack_bits(fields, self.scale_bits))
 
 
-@register_format
-class Q6K(KQuant):
-    """A header has sixteen INT8 scales, then their FP16 unit. The zero is 32."""
+class SignedKQuant(KQuant):
+    """weight = unit · scale · (code − 2^(bits − 1)).
 
-    kind = "q6_k"
-    bits = 6
-    header_bytes = 18
-    group_size: Literal[16] = 16
+    A header has the scales in two's complement, then their unit.
+    """
 
-    def steps_and_lows(self, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        scales, unit = (part.contiguous() for part in self.headers(tensors).split(16, dim=1))
-        steps = scales.view(torch.int8) * unit.view(torch.float16).float()
-        steps = steps.view(self.rows, self.groups)
-        return steps, 32 * steps
+    has_offsets = False
+
+    @property
+    def _lowest(self) -> int:
+        """The level that is farthest from zero."""
+        return -(1 << (self.bits - 1))
+
+    def units(self, tensors: Tensors) -> torch.Tensor:
+        return self.headers(tensors)[:, -2:].contiguous().view(torch.float16)
+
+    def fields(self, tensors: Tensors) -> torch.Tensor:
+        fields = unpack_bits(self.headers(tensors)[:, :-2], self.scale_bits, self.block_groups)
+        spare = 8 - self.scale_bits
+        return ((fields << spare).view(torch.int8) >> spare)[:, None]
 
     def _needs(self, groups: torch.Tensor) -> torch.Tensor:
-        return groups.abs().amax(2) / (32 * 127)
+        return groups.abs().amax(2) / (-self._lowest * ((1 << (self.scale_bits - 1)) - 1))
 
-    def stretches(self) -> list[float]:
-        return stretches_from(0.97, 1.09, 7)
+    def candidates(
+        self, group: torch.Tensor, importance: torch.Tensor, frame: torch.Tensor
+    ) -> torch.Tensor:
+        stretches = group.new_tensor(self.searched)[:, None]
+        return self._fit(group, stretches, frame.expand(len(stretches), -1))
 
     def fit(self, group: torch.Tensor, stretch: float, frame: torch.Tensor) -> torch.Tensor:
+        return self._fit(group, stretch, frame)
+
+    def _fit(
+        self, group: torch.Tensor, stretch: torch.Tensor | float, frame: torch.Tensor
+    ) -> torch.Tensor:
+        """At a positive stretch, the group's larger side gets the farthest level."""
         low, high = group.amin(0), group.amax(0)
-        size = (high.maximum(-low) * stretch / (32 * frame)).round().clamp(1, 127)
-        scale = torch.where(high > -low, -size, size)  # The larger side gets the extra level.
+        wanted = torch.where(high > -low, high, low) * stretch / (self._lowest * frame)
+        most = 1 << (self.scale_bits - 1)
+        scale = wanted.abs().round_().clamp_(min=1).copysign_(wanted).clamp_(-most, most - 1)
         return torch.stack([scale * frame, scale, frame])
 
     def encode(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        return (values / params[0]).round_().add_(32).clamp_(0, 63)
+        return (values / params[0]).round_().sub_(self._lowest).clamp_(0, (1 << self.bits) - 1)
 
     def levels(self, codes: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        return (codes - 32).mul_(params[0])
+        return (codes + self._lowest).mul_(params[0])
+
+    def round(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        return (values / params[0]).round_().clamp_(self._lowest, -self._lowest - 1).mul_(params[0])
 
     def pack(self, codes: torch.Tensor, params: torch.Tensor) -> Tensors:
-        _, scales, frames = params.reshape(len(params), -1, 16)
-        return self._packed(codes, scales.to(torch.int8), frames[:, :1].half())
+        _, scales, frames = params.reshape(len(params), -1, self.block_groups)
+        fields = scales.to(torch.int8).view(torch.uint8) & ((1 << self.scale_bits) - 1)
+        return self._packed(codes, pack_bits(fields, self.scale_bits), frames[:, :1].half())
+
+
+@register_format
+class Q2K(AffineKQuant):
+    kind, bits, scale_bits = "q2_k", 2, 4
+    group_size: Literal[16] = 16
+    headroom, searched = 0.9, (1.0, 0.92, 0.83, 0.74, 0.64)
+    shifts = (0, -0.15, 0.15, -0.3, 0.3, -0.45, 0.45)
+
+
+@register_format
+class Q3K(SignedKQuant):
+    kind, bits, scale_bits = "q3_k", 3, 6
+    group_size: Literal[16] = 16
+    searched = (1.0, 0.78, 0.84, 0.89, 0.94, 1.06, 1.12, 1.2, -1.0, -1.08, -1.16, -1.25, -1.35)
+
+
+@register_format
+class Q4K(AffineKQuant):
+    kind, bits, scale_bits = "q4_k", 4, 6
+    group_size: Literal[32] = 32
+    searched = (0.99, 1.02, 0.96, 0.93, 0.89, 0.82)
+
+
+@register_format
+class Q5K(AffineKQuant):
+    kind, bits, scale_bits = "q5_k", 5, 6
+    group_size: Literal[32] = 32
+    searched = (1.0, 1.02, 1.04, 0.98, 0.96, 0.93)
+
+
+@register_format
+class Q6K(SignedKQuant):
+    kind, bits, scale_bits = "q6_k", 6, 8
+    group_size: Literal[16] = 16
+    searched = (1.0, 0.97, 0.99, 1.01, 1.03, 1.05, 1.07, 1.09, -1.03, -1.05, -1.07, -1.09)
+
+
+@register_format
+class IQ4XS(SignedKQuant):
+    """Its codes name the levels of IQ4_NL."""
+
+    kind, bits, scale_bits = "iq4_xs", 4, 6
+    group_size: Literal[32] = 32
+    searched = (1.0, 0.88, 0.92, 0.96, 1.04, 1.08, 1.13, 1.19, -1.0, -1.04, -1.08, -1.13, -1.19)
+
+    @property
+    def _lowest(self) -> int:
+        return int(NonLinear.table[0])
+
+    def _fit(
+        self, group: torch.Tensor, stretch: torch.Tensor | float, frame: torch.Tensor
+    ) -> torch.Tensor:
+        params = super()._fit(group, stretch, frame)
+        params[:2] *= group.any(0)  # No level is 0, so only a scale of 0 keeps zeros exact.
+        return params
+
+    def encode(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        return nearest_non_linear(values / params[0], as_codes=True)
+
+    def levels(self, codes: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        return level_table(codes.device, NonLinear.table)[codes.int()].mul_(params[0])
+
+    def round(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+        return nearest_non_linear(values / params[0]).mul_(params[0])
+
+
+K_QUANTS: tuple[type[KQuant], ...] = (Q2K, Q3K, Q4K, Q5K, Q6K, IQ4XS)

@@ -76,19 +76,21 @@ class NonLinear(NormalFloat):
         return half_scale(torch.where(high > -low, high, low) * (stretch / -127))[None]
 
     def encode(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        return _nearest_by_halves(values.device)[0].take(_halves(values / params[0]))
+        return nearest_non_linear(values / params[0], as_codes=True)
 
     def round(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
-        levels = _nearest_by_halves(values.device)[1]
-        return levels.take(_halves(values / params[0])).mul_(params[0])
+        return nearest_non_linear(values / params[0]).mul_(params[0])
 
     def pack(self, codes: torch.Tensor, params: torch.Tensor) -> Tensors:
         # Only a scale of 0 keeps a group of zeros exact.
         return super().pack(codes, params * (params != SMALLEST_HALF))
 
 
-def _halves(ratios: torch.Tensor) -> torch.Tensor:
-    return ratios.nan_to_num_().clamp_(-128, 127).mul_(2).add_(256).long()
+def nearest_non_linear(ratios: torch.Tensor, as_codes: bool = False) -> torch.Tensor:
+    """Returns the nearest levels of IQ4_NL, or their codes. It overwrites the ratios."""
+    halves = ratios.nan_to_num_().clamp_(-128, 127).mul_(2).add_(256).int()
+    codes, levels = _nearest_by_halves(ratios.device)
+    return (codes if as_codes else levels).index_select(0, halves.flatten()).view(ratios.shape)
 
 
 @cache

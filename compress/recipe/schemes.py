@@ -1,14 +1,13 @@
 """Scheme names, which mean what they mean in compressed-tensors and in llama.cpp."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from compress.errors import CompressError, unknown
 from compress.formats import (
     FORMATS,
-    Q4K,
-    Q6K,
+    K_QUANTS,
     Activations,
     Codebook,
     Float8,
@@ -22,9 +21,19 @@ from compress.formats import (
     Ternary,
 )
 from compress.formats.k_quants import BLOCK, KQuant
+from compress.recipe.mixes import MIXES, Mix
 from compress.solve import Layout
 
 PER_CHANNEL = -1  # As a group size: one group for each row.
+# As in llama.cpp, a width that is no whole blocks of 256 takes a type with blocks of 32.
+FALLBACKS = {
+    "Q2_K": "Q4_0",
+    "Q3_K": "Q4_0",
+    "Q4_K": "Q5_0",
+    "Q5_K": "Q5_0",
+    "Q6_K": "Q8_0",
+    "IQ4_XS": "IQ4_NL",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class Scheme:
     channel_scaling: float = 0.25
     is_gguf: bool = False  # So the embedding and the head take GGUF's types too.
     embedding_bits: int = 8
-    wider: str | None = None  # The scheme that a mix gives its most sensitive matrices.
+    mix: Mix | None = None  # It gives some matrices other schemes.
 
     @property
     def needs_data(self) -> bool:
@@ -139,23 +148,42 @@ def _table_schemes() -> Iterator[Scheme]:
 
 
 def _gguf_schemes() -> Iterator[Scheme]:
-    gguf = partial(Scheme, grouped=False, fixed=True, is_gguf=True)
-    for bits in (4, 5, 8):
-        build = partial(Integer, bits=bits, group_size=32)
-        yield gguf(f"Q{bits}_0", build, f"GGUF: INT{bits} in groups of 32", group_size=32)
-    yield gguf("IQ4_NL", NonLinear, "GGUF: 16 uneven levels, in groups of 32", group_size=32)
-    q4_k = partial(gguf, build=partial(_k_quant, Q4K, 5), group_size=32, embedding_bits=6)
-    yield q4_k("Q4_K", summary="GGUF: INT4 with 6-bit scales and offsets")
-    yield q4_k("Q4_K_M", summary="GGUF: Q4_K, with some matrices in Q6_K", wider="Q6_K")
-    summary = "GGUF: INT6 with 8-bit scales"
-    yield gguf("Q6_K", partial(_k_quant, Q6K, 8), summary, group_size=16, embedding_bits=6)
+    gguf = partial(Scheme, grouped=False, fixed=True, is_gguf=True, group_size=32)
+    plain = {
+        f"Q{bits}_0": gguf(
+            f"Q{bits}_0",
+            partial(Integer, bits=bits, group_size=32),
+            f"GGUF: INT{bits} in groups of 32",
+        )
+        for bits in (4, 5, 8)
+    }
+    plain["IQ4_NL"] = gguf("IQ4_NL", NonLinear, "GGUF: 16 uneven levels, in groups of 32")
+    yield from plain.values()
+    for kind in K_QUANTS:
+        name = kind.kind.upper()
+        codes = "IQ4_NL's levels" if name == "IQ4_XS" else f"INT{kind.bits}"
+        fields = f"{kind.scale_bits}-bit scales{' and offsets' if kind.has_offsets else ''}"
+        scheme = gguf(
+            name,
+            partial(_k_quant, kind, plain[FALLBACKS[name]].build),
+            f"GGUF: {codes} with {fields}{'; some matrices wider' if name in MIXES else ''}",
+            group_size=kind.model_fields["group_size"].default,
+            embedding_bits=6,
+            mix=MIXES.get(name),
+        )
+        yield scheme
+        for size, word in {"S": "small", "M": "medium", "L": "large"}.items():
+            if mix := MIXES.get(f"{name}_{size}"):
+                summary = f"GGUF: llama.cpp's {word} mix of {name} and wider types"
+                yield replace(scheme, name=f"{name}_{size}", summary=summary, mix=mix)
+    summary = "GGUF: MXFP4 for experts, and Q8_0 for the rest"
+    yield replace(plain["Q8_0"], name="MXFP4_MOE", summary=summary, mix=MIXES["MXFP4_MOE"])
 
 
-def _k_quant(kind: Callable[..., KQuant], other_bits: int, rows: int, columns: int) -> Format:
-    """As in llama.cpp, a width that is no whole blocks takes a plain type of more bits."""
-    if columns % BLOCK:
-        return Integer(rows=rows, columns=columns, bits=other_bits, group_size=32)
-    return kind(rows=rows, columns=columns)
+def _k_quant(
+    kind: Callable[..., KQuant], fallback: Callable[..., Format], rows: int, columns: int
+) -> Format:
+    return (fallback if columns % BLOCK else kind)(rows=rows, columns=columns)
 
 
 SCHEMES = {

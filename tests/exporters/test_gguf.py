@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
-from weights import random_matrix, rounded
+from weights import K_SCHEMES, random_matrix, rounded
 
 import compress
 from compress.eval.subjects import open_subject
@@ -30,11 +30,13 @@ def types_in(file):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
 
 
-@pytest.mark.parametrize("scheme", ["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "Q4_K", "Q6_K", "W4A16"])
+@pytest.mark.parametrize(
+    "scheme", ["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", *K_SCHEMES, "W4A16", "MXFP4A16"]
+)
 def test_the_library_decodes_our_blocks_to_the_same_weights(scheme):
     weight = rounded(scheme, random_matrix(5, 512) * random_matrix(1, 512, seed=1))
     kind = gguf.GGMLQuantizationType[type_of(weight.format)]
-    assert kind.name == scheme.replace("W4A16", "Q4_0")
+    assert kind.name == scheme.replace("W4A16", "Q4_0").removesuffix("A16")
     assert np.array_equal(gguf.dequantize(to_blocks(weight).numpy(), kind), weight.decode().numpy())
 
 

@@ -1,6 +1,7 @@
 """What every format promises."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -8,11 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 from tiny import relative_error
-from weights import ALL_FORMATS, SHAPED, random_matrix, rounded, same_tensors, shaped
+from weights import ALL_FORMATS, K_SCHEMES, SHAPED, random_matrix, rounded, same_tensors, shaped
 
 from compress import CompressError
 from compress.formats import FORMATS, AnyFormat, Node, Weight
 from compress.formats.bits import pack_bits, unpack_bits
+from compress.solve import Problem
+from compress.solve.search import nearest
+from compress.solve.sweep import sweep
 
 every_scheme = pytest.mark.parametrize("scheme", ALL_FORMATS)
 
@@ -48,7 +52,7 @@ def test_the_error_is_what_the_width_allows(scheme):
         format = next(iter(format.parts.values()))
     # A float spends bits on range, so its error follows the mantissa.
     floors = {"float8": 30, "nvfp4": 20, "mxfp4": 18, "nf4": 19, "nested_integer": 19, "ternary": 6}
-    floors["iq4_nl"] = 21
+    floors |= {"iq4_nl": 21, "iq4_xs": 21, "q2_k": 11, "q3_k": 16}
     assert decibels > (floors.get(format.kind) or 5.5 * format.bits - 3)
 
 
@@ -74,7 +78,7 @@ def test_rows_can_be_taken_and_stacked(scheme):
     assert same_tensors(stacked, weight) == weight.format.splits_anywhere
 
 
-@pytest.mark.parametrize("scheme", ["Q4_K", "Q6_K"])
+@pytest.mark.parametrize("scheme", K_SCHEMES)
 def test_k_quants_keep_the_contract_on_whole_blocks(scheme):
     matrix = random_matrix(5, 512)
     matrix[0], matrix[1], matrix[2, :32] = 0, 1e-42, 0
@@ -86,6 +90,16 @@ def test_k_quants_keep_the_contract_on_whole_blocks(scheme):
     assert not decoded[2, :32].any()
     assert decoded[1].abs().max() < 1e-7
     assert same_tensors(Weight.stack([weight.take(slice(2)), weight.take(slice(2, 5))]), weight)
+
+
+@pytest.mark.parametrize("scheme", K_SCHEMES)
+def test_k_quants_gain_by_their_search_and_by_feedback(scheme):
+    inputs = random_matrix(512, 256, seed=1) + random_matrix(512, 1, seed=2)
+    problem = Problem(random_matrix(16, 256), inputs.T @ inputs / 512)
+    grid = rounded(scheme, problem.weight).format
+    solvers = sweep, partial(sweep, scale_search=False), partial(nearest, scale_search=False)
+    best, middle, worst = (problem.error(solve(problem, grid).decode()) for solve in solvers)
+    assert best < 0.9 * middle < 0.9 * worst
 
 
 @pytest.mark.parametrize("name", SHAPED)

@@ -15,6 +15,7 @@ import compress
 from compress.checkpoint.manifest import read_manifest
 from compress.formats import FORMATS
 from compress.recipe import Quantize
+from compress.recipe.schemes import SCHEMES
 from compress.solve import METHODS, Problem
 
 NAMED = "rtn gptq awq smoothquant arcquant flexq squeezellm dgq comet crossquant finequant".split()  # noqa: SIM905
@@ -47,7 +48,9 @@ def error_of(spiky, out):
     return error
 
 
-@pytest.mark.parametrize("scheme", [name for name in ALL_SCHEMES if not re.match("W[357]", name)])
+@pytest.mark.parametrize(
+    "scheme", [name for name in ALL_SCHEMES if not re.match("W[357]|Q[235]_K|IQ4_XS", name)]
+)
 def test_the_default_beats_plain_rounding_in_every_scheme(error_of, scheme):
     assert error_of(scheme=scheme) < error_of(scheme=scheme, method="rtn")
 
@@ -184,7 +187,7 @@ def test_the_list_has_every_scheme_and_method(cli):
     listed = json.loads(cli("list", "--json")[1])
     schemes, methods = ({e["name"]: e for e in listed[key]} for key in ("schemes", "methods"))
     assert (sorted(schemes), sorted(methods)) == (
-        ALL_SCHEMES,
+        sorted(SCHEMES),
         sorted([*NAMED, "bitstack", "ecq", "ecq-rtn", "trellis"]),
     )
     assert schemes["NVFP4"]["bits_per_weight"] == 4.5

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from compress.decompose.factors import ladder
-from compress.formats import Grid, Lossless, Weight
+from compress.formats import K_QUANTS, Grid, Lossless, Weight
 from compress.formats.cache import Store
 from compress.kv import Spec
 from compress.kv.pages import new_pages
@@ -15,7 +15,9 @@ from compress.recipe.schemes import SCHEMES
 from compress.solve import METHODS, Channels, InputProcessing, Problem
 from compress.solve.compose import solve_layout
 
-ALL_SCHEMES = sorted(SCHEMES)
+K_SCHEMES = [format.kind.upper() for format in K_QUANTS]
+# To one matrix alone, a mix is the type that names it.
+ALL_SCHEMES = sorted(name for name in SCHEMES if name in K_SCHEMES or not SCHEMES[name].mix)
 WEIGHT_ONLY = [name for name in ALL_SCHEMES if SCHEMES[name].inputs is None]
 
 # Steps whose formats no scheme has alone.

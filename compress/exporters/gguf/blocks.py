@@ -1,9 +1,12 @@
 """Our codes and scales, in the blocks of GGUF's types."""
 
+from collections.abc import Callable
+
 import torch
 
-from compress.formats import Q4K, Q6K, Dense, Format, Integer, NonLinear, Weight
+from compress.formats import Dense, Format, Integer, KQuant, Mxfp4, NonLinear, Weight
 from compress.formats.bits import pack_bits, unpack_bits
+from compress.formats.k_quants import BLOCK
 
 FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
@@ -17,7 +20,7 @@ def type_of(format: Format) -> str | None:
     if isinstance(format, Integer):
         fits = format.symmetric and format.bits in (4, 5, 8) and format.group_size % 32 == 0
         return f"Q{format.bits}_0" if fits else None
-    return format.kind.upper() if isinstance(format, NonLinear | Q4K | Q6K) else None
+    return format.kind.upper() if isinstance(format, NonLinear | Mxfp4 | KQuant) else None
 
 
 def to_blocks(weight: Weight) -> torch.Tensor:
@@ -25,27 +28,72 @@ def to_blocks(weight: Weight) -> torch.Tensor:
     format, tensors = weight.format, weight.tensors
     if isinstance(format, Dense):
         return tensors["values"].contiguous().view(torch.uint8)
-    bits = getattr(format, "bits", 4)
-    codes = unpack_bits(tensors["codes"], bits, format.columns)
-    if isinstance(format, Q4K):
-        headers, (scales, lows) = format.headers(tensors), format.small_fields(tensors).unbind(1)
-        # The first four of each are whole, and the top bits of the last four ride above them.
-        firsts = [field[:, :4] | field[:, 4:] >> 4 << 6 for field in (scales, lows)]
-        lasts = scales[:, 4:] & 15 | lows[:, 4:] << 4
-        fields = [headers[:, :4], *firsts, lasts, _interleaved(codes, 4, 32)]
-    elif isinstance(format, Q6K):
-        planes = _interleaved(codes & 15, 4, 64), _interleaved(codes >> 4, 2, 32)
-        fields = [*planes, format.headers(tensors)]
+    codes = unpack_bits(tensors["codes"], getattr(format, "bits", 4), format.columns)
+    if isinstance(format, KQuant):
+        units, fields = format.units(tensors), format.fields(tensors)
+        small = fields.view(torch.uint8).flatten(1)
+        parts, width = K_BLOCKS[format.kind](codes, units.view(torch.uint8), small), BLOCK
+    elif isinstance(format, Mxfp4):
+        parts, width = [tensors["scales"], _interleaved(codes, 4, 16)], 32
     else:
         assert isinstance(format, Integer | NonLinear)
+        bits = getattr(format, "bits", 4)
         scales = format.by_column(tensors["scales"])[:, ::32].half().reshape(-1, 1)
         fifth = [pack_bits(codes >> 4, 1)] if bits == 5 else []
-        rest = codes ^ 128 if bits == 8 else _interleaved(codes & 15, 4, 16)
-        fields = [scales.contiguous().view(torch.uint8), *fifth, rest]
-    count = format.size // (256 if isinstance(format, Q4K | Q6K) else 32)
-    return torch.cat([field.reshape(count, -1) for field in fields], 1).view(format.rows, -1)
+        rest = codes ^ 128 if bits == 8 else _interleaved(codes, 4, 16)
+        parts, width = [scales.contiguous().view(torch.uint8), *fifth, rest], 32
+    blocks = torch.cat([part.reshape(format.size // width, -1) for part in parts], 1)
+    return blocks.view(format.rows, -1)
 
 
 def _interleaved(codes: torch.Tensor, bits: int, apart: int) -> torch.Tensor:
-    """Packs codes so that each byte's fields come from columns that lie `apart`."""
-    return pack_bits(codes.view(-1, 8 // bits, apart).transpose(1, 2).flatten(1), bits)
+    """Packs the low bits of codes, so that each byte's fields come from places that lie `apart`."""
+    fields = (codes & ((1 << bits) - 1)).view(-1, 8 // bits, apart)
+    return pack_bits(fields.transpose(1, 2).flatten(1), bits)
+
+
+def _sixes(fields: torch.Tensor) -> torch.Tensor:
+    """Packs eight scales and eight offsets of 6 bits.
+
+    The first four of each are whole, and the top bits of the last four ride above them.
+    """
+    scales, offsets = fields.chunk(2, 1)
+    firsts = [field[:, :4] | field[:, 4:] >> 4 << 6 for field in (scales, offsets)]
+    return torch.cat([*firsts, scales[:, 4:] & 15 | offsets[:, 4:] << 4], 1)
+
+
+# The parts of a block, in order, from the codes, the units' bytes, and the scales then the offsets.
+# Scales of 6 bits with a sign are stored plus 32.
+K_BLOCKS: dict[str, Callable[[torch.Tensor, torch.Tensor, torch.Tensor], list[torch.Tensor]]] = {
+    "q2_k": lambda codes, units, fields: [
+        _interleaved(fields, 4, 16),
+        _interleaved(codes, 2, 32),
+        units,
+    ],
+    "q3_k": lambda codes, units, fields: [
+        _interleaved(codes >> 2, 1, 32),
+        _interleaved(codes, 2, 32),
+        _interleaved(fields + 32, 4, 8),
+        _interleaved((fields + 32) >> 4, 2, 4),
+        units,
+    ],
+    "q4_k": lambda codes, units, fields: [units, _sixes(fields), _interleaved(codes, 4, 32)],
+    "q5_k": lambda codes, units, fields: [
+        units,
+        _sixes(fields),
+        _interleaved(codes >> 4, 1, 32),
+        _interleaved(codes, 4, 32),
+    ],
+    "q6_k": lambda codes, units, fields: [
+        _interleaved(codes, 4, 64),
+        _interleaved(codes >> 4, 2, 32),
+        fields,
+        units,
+    ],
+    "iq4_xs": lambda codes, units, fields: [
+        units,
+        _interleaved((fields + 32) >> 4, 2, 1),
+        _interleaved(fields + 32, 4, 1),
+        _interleaved(codes, 4, 16),
+    ],
+}

@@ -4,8 +4,6 @@ import numpy as np
 import torch
 
 from compress.formats import (
-    Q4K,
-    Q6K,
     Codebook,
     Dense,
     Float8,
@@ -21,7 +19,7 @@ from compress.formats import (
     Windowed,
 )
 from compress.formats.bits import pack_bits
-from compress.formats.k_quants import BLOCK
+from compress.formats.k_quants import BLOCK, Q4K, Q6K
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
 LEAVES: dict[type[Format], str] = {

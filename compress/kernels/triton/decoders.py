@@ -85,7 +85,7 @@ def levels(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr, DTYPE: tl.c
     if C.has_zeros:
         zero = tl.load(zeros + _groups(first, COLUMNS, C.group) * rows + row).to(tl.int16)
     else:
-        zero = tl.full((row.shape[0], 1), 0 if C.kind == "q4_k" else 1 << (C.bits - 1), tl.int16)
+        zero = tl.full((row.shape[0], 1), 0 if C.has_offsets else 1 << (C.bits - 1), tl.int16)
     if C.kind == "dense":
         tile = tl.load(codes + row * COLUMNS + column, mask=column < COLUMNS, other=0)
     elif C.kind == "ternary":
@@ -112,7 +112,7 @@ def levels(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr, DTYPE: tl.c
             moved = (pairs & 0x70007) << (6 if IN_BF16 else 9) | (pairs & 0x80008) << 12
             bias = tl.full((1, 1), 2.0**126 if IN_BF16 else 2.0**14, HALF)
             tile = _halves(moved).to(HALF, bitcast=True) * bias
-        elif C.kind == "nf4" or C.kind == "iq4_nl":
+        elif C.kind == "nf4" or C.kind == "iq4_nl" or C.kind == "iq4_xs":
             tile = _look_up(tl.load(extra + tl.arange(0, 16)).to(DTYPE), _halves(pairs))
         elif C.kind == "trellis":
             words = codes + row * (SPAN * C.bits // 32)
@@ -190,12 +190,8 @@ def group_scales(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr):
     """Returns the scales of a tile's groups, as FP32 [ROWS, runs]."""
     _, scales, _, _, _, rows = leaf
     group = _groups(first, COLUMNS, C.group)
-    if C.kind == "q4_k":
-        scale = _q4_k_part(scales, row, group, COLUMNS, 0)
-    elif C.kind == "q6_k":
-        header = scales + (row * (COLUMNS // 256) + group // 16) * 18
-        whole = tl.load(header + group % 16).to(tl.int8, bitcast=True).to(tl.float32)
-        scale = whole * tl.load((header + 16).to(tl.pointer_type(tl.float16))).to(tl.float32)
+    if C.scale_bits:
+        scale = _k_quant_part(scales, row, group, COLUMNS, C, 0)
     elif C.kind == "ternary":
         count: tl.constexpr = (COLUMNS + C.group - 1) // C.group if C.group else 1
         scale = stored_scale(scales + row * count + group, C)
@@ -205,10 +201,19 @@ def group_scales(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def _q4_k_part(headers, row, group, COLUMNS: tl.constexpr, LOW: tl.constexpr):
-    header = headers + (row * (COLUMNS // 256) + group // 8) * 16
-    unit = tl.load(header.to(tl.pointer_type(tl.float16)) + LOW).to(tl.float32)
-    return unit * fields(header + 4, 8 * LOW + group % 8, group >= 0, 6)
+def _k_quant_part(headers, row, group, COLUMNS: tl.constexpr, C: tl.constexpr, PART: tl.constexpr):
+    """Returns the groups' whole steps, or for PART 1 their offsets."""
+    GROUPS: tl.constexpr = 256 // C.group
+    BYTES: tl.constexpr = (2 + GROUPS * C.scale_bits // 8) * (2 if C.has_offsets else 1)
+    header = headers + (row * (COLUMNS // 256) + group // GROUPS) * BYTES
+    if C.has_offsets:
+        unit = header + 2 * PART
+        field = fields(header + 4, GROUPS * PART + group % GROUPS, group >= 0, C.scale_bits)
+    else:
+        unit = header + (BYTES - 2)
+        field = fields(header, group % GROUPS, group >= 0, C.scale_bits)
+        field = field << (32 - C.scale_bits) >> (32 - C.scale_bits)
+    return tl.load(unit.to(tl.pointer_type(tl.float16))).to(tl.float32) * field
 
 
 @triton.jit
@@ -242,8 +247,9 @@ def _scaled(leaf, row, first, scale, COLUMNS: tl.constexpr, C: tl.constexpr, DTY
     tile = levels(leaf, row, first, COLUMNS, C, DTYPE)
     if C.group:
         tile *= _spread(scale.to(DTYPE))
-    if C.kind == "q4_k":
-        tile -= _spread(_q4_k_part(leaf[1], row, _groups(first, COLUMNS, 32), COLUMNS, 1).to(DTYPE))
+    if C.has_offsets:
+        offsets = _k_quant_part(leaf[1], row, _groups(first, COLUMNS, C.group), COLUMNS, C, 1)
+        tile -= _spread(offsets.to(DTYPE))
     return tile
 
 

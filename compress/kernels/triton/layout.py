@@ -12,17 +12,20 @@ import torch
 from torch.nn.functional import pad
 
 from compress.formats import (
+    K_QUANTS,
     Dense,
     Float8,
     Format,
     InGroups,
     KQuant,
+    NonLinear,
     NormalFloat,
     Tensors,
     Trellis,
     Weight,
 )
 from compress.formats.bits import pack_bits, unpack_bits
+from compress.formats.k_quants import IQ4XS
 from compress.formats.normal_float import level_table
 from compress.formats.trellis import trellis_levels
 
@@ -49,8 +52,7 @@ TRAITS = {
     "iq4_nl": Traits(),
     "codebook": Traits(extra="tables"),
     "trellis": Traits(random_access=False, staged_bits=13),
-    "q4_k": Traits(random_access=False),
-    "q6_k": Traits(random_access=False),
+    **{format.kind: Traits(random_access=False) for format in K_QUANTS},
     "windowed": Traits(random_access=False, extra="exponents", staged_bits=12),
     "ternary": Traits(repacked=False, random_access=False, staged_bits=8),
     "dense": Traits(repacked=False, staged_bits=16),
@@ -70,6 +72,8 @@ class Code(NamedTuple):
     group: int = 0  # The columns that share a scale, or 0 for per-channel scales.
     scale_rows: int = 1
     two_of_four: bool = False  # The leaf is the kept half of a weight, and there is a mask.
+    scale_bits: int = 0  # Those of a K-quant's integer scales.
+    has_offsets: bool = False  # A K-quant's groups have offsets too.
 
     @property
     def tile_columns(self) -> int:
@@ -86,6 +90,9 @@ def code_of(format: Format) -> Code:
     group = format.group_size if isinstance(format, InGroups) and format.groups > 1 else 0
     if isinstance(format, Float8):
         return Code(format.kind, 8, False, group, format.scale_rows or 1 << 30)
+    if isinstance(format, KQuant):
+        code = Code(format.kind, format.bits, False, group)
+        return code._replace(scale_bits=format.scale_bits, has_offsets=format.has_offsets)
     bits = getattr(format, "bits", 4) if isinstance(format, InGroups) else 4
     return Code(format.kind, bits, "zeros" in format.specs(), group)
 
@@ -97,6 +104,8 @@ def operands(format: Format, held: Tensors) -> tuple[torch.Tensor, ...]:
     extra = held[name] if name else codes
     if isinstance(format, NormalFloat):
         extra = level_table(codes.device, format.table)
+    elif isinstance(format, IQ4XS):
+        extra = level_table(codes.device, NonLinear.table)
     elif isinstance(format, Trellis):
         extra = trellis_levels(format.bits, codes.device)
     return codes, held.get("scales", codes), held.get("zeros", codes), extra
