@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from compress.formats.base import Tensors, TensorSpec, register_format
+from compress.formats.bits import packed_width
 from compress.formats.grid import Grid, half_scale, stretches_from
 
 POWERS = (1, 3, 9, 27, 81)
@@ -23,6 +24,11 @@ class Ternary(Grid):
     @property
     def label(self) -> str:
         return f"ternary, {self.grouping}"
+
+    @property
+    def resident_bytes(self) -> int:
+        """On a CPU, a digit takes two bits."""
+        return max(self.nbytes, self.rows * (packed_width(self.columns, 2) + 2 * self.groups))
 
     def specs(self) -> dict[str, TensorSpec]:
         codes = self.packed_spec(16 * math.ceil(self.columns / 80), 8)

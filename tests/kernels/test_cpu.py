@@ -8,7 +8,16 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tiny import relative_error
-from weights import ALL_FORMATS, SHAPED, WEIGHT_ONLY, random_matrix, rounded, same_tensors, shaped
+from weights import (
+    ALL_FORMATS,
+    K_SCHEMES,
+    SHAPED,
+    WEIGHT_ONLY,
+    random_matrix,
+    rounded,
+    same_tensors,
+    shaped,
+)
 
 from compress.formats import Lossless, Transformed, Weight
 from compress.kernels import Kernel, cpu, prepare
@@ -67,7 +76,9 @@ def test_rounded_activations_add_little_to_the_weights_own_error(isa, scheme, ou
     assert added < 0.05 * own
 
 
-@pytest.mark.parametrize("scheme", ["W3A16", "W4A16_ASYM", "W8A16", "W8A8", "NF4", "everything"])
+@pytest.mark.parametrize(
+    "scheme", ["W3A16", "W4A16_ASYM", "W8A16", "W8A8", "NF4", "everything", "W4A16", *K_SCHEMES]
+)
 def test_a_token_does_not_depend_on_its_batch_or_the_threads(isa, scheme):
     kernel, x = prepare(rounded(scheme, random_matrix(200, 256)), CPU), random_matrix(13, 256)
     x[::3, 5] = 400
@@ -92,13 +103,16 @@ def test_zero_tiny_huge_and_nan_activations(isa, scheme):
     assert y[3].isnan().all()
 
 
-@pytest.mark.parametrize("scheme", ["Q4_K", "Q6_K"])
-@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("scheme", K_SCHEMES)
+@pytest.mark.parametrize("tokens", [1, 7, 13])
 def test_k_quants_match_the_reference_on_whole_blocks(isa, scheme, tokens):
-    weight, x = rounded(scheme, random_matrix(7, 768)), random_matrix(tokens, 768, seed=1)
+    weight = rounded(scheme, random_matrix(70, 768))
     kernel = prepare(weight, CPU)
+    # Rounding leaves these inputs as they are, so only FP32's own error is left.
+    x = (40 * random_matrix(tokens, 768, seed=1)).round().clamp(-127, 127)
+    x[:, ::256] = 127
     assert relative_error(kernel.multiply(x), weight.reference(x)) < 1e-6
-    torch.testing.assert_close(kernel.lookup(torch.tensor([6, 0])), weight.decode()[[6, 0]])
+    torch.testing.assert_close(kernel.lookup(torch.tensor([69, 0])), weight.decode()[[69, 0]])
     assert same_tensors(kernel.stored(), weight)
 
 
@@ -127,10 +141,17 @@ def test_a_lossless_kernel_holds_every_pattern_exactly(isa):
     assert kernel.lookup(torch.arange(256)).nan_to_num().equal(values.float().nan_to_num())
 
 
-def test_the_largest_codes_do_not_saturate(isa):
-    weight = rounded("W8A16_ASYM", torch.ones(64, 128))
-    x = torch.tensor([[1.0], [-1.0]]).expand(2, 128)
-    assert relative_error(prepare(weight, CPU).multiply(x), weight.reference(x)) < 1e-5
+@pytest.mark.parametrize(
+    "scheme",
+    [*(f"W{bits}A16" for bits in range(2, 9)), "W4A16_ASYM", "W8A16_ASYM", "MXFP4A16", *K_SCHEMES],
+)
+def test_the_largest_codes_do_not_saturate(isa, scheme):
+    weight = rounded(scheme, random_matrix(256, 256))
+    codes = torch.arange(256, dtype=torch.uint8)[:, None].expand_as(weight.tensors["codes"])
+    weight = Weight(weight.format, weight.tensors | {"codes": codes.contiguous()})
+    kernel, x = prepare(weight, CPU), torch.tensor([[1.0], [-1.0]]).expand(2, 256)
+    for tokens in (x[:1], x[1:], x):
+        assert relative_error(kernel.multiply(tokens), weight.reference(tokens)) < 1e-5
 
 
 def test_bad_shapes_and_indices_are_refused():

@@ -79,14 +79,14 @@ void report_products(const std::string& name, const Linear& weight) {
 }
 
 struct Integers : IntegerLinear {
-  Integers(int64_t rows, int64_t columns, int bits = 4, bool symmetric = true,
+  Integers(int64_t rows, int64_t columns, Code code = {4}, bool symmetric = true,
            ScaleType type = ScaleType::float16, int group = 32)
-      : IntegerLinear(rows, columns, bits, group, symmetric, 12, type), memory(bytes()) {
+      : IntegerLinear(rows, columns, code, group, symmetric, 12, type), memory(bytes()) {
     const int64_t count = rows * groups();
     Memory codes = draws.bytes(rows * row_bytes());
-    Memory zeros = draws.bytes(count, {uint8_t((1 << bits) - 1)});
-    Memory scales =
-        type < ScaleType::uint8 ? draws.halves(count) : draws.bytes(count, {7}, {0x70});
+    Memory zeros = draws.bytes(count, {uint8_t((1 << code.bits) - 1)});
+    Memory scales = type == ScaleType::float16 ? draws.halves(count * stored_scale_bytes() / 2)
+                                               : draws.bytes(count, {7}, {0x70});
     const StoredIntegers stored{codes.data(), scales.data(), symmetric ? nullptr : zeros.data()};
     pack(stored, memory.data(), kThreads);
     unpack(stored, kThreads);
@@ -95,16 +95,25 @@ struct Integers : IntegerLinear {
 };
 
 void report_integers(int64_t rows, int64_t columns) {
-  for (int bits = 2; bits <= 8; ++bits)
-    for (bool symmetric : {true, false})
-      report_products(
-          "int" + to_string(bits) + (symmetric ? "" : "z"),
-          Integers(rows, columns, bits, symmetric, ScaleType::float16, bits % 2 ? 48 : 128));
-  for (int bits = kFewestTrellisBits; bits <= kMostTrellisBits; ++bits)
-    report_products("trellis" + to_string(bits),
-                    Integers(rows, columns, bits, true, ScaleType::trellis, 128));
-  for (ScaleType type : {ScaleType::non_linear, ScaleType::uint8, ScaleType::e4m3, ScaleType::e8m0})
-    report_products("scales" + to_string(int(type)), Integers(rows, columns, 4, true, type, 16));
+  for (const Code& code : kCodes) {
+    const auto run = [&](bool symmetric, ScaleType type, int group) {
+      const std::string name = "code" + to_string(&code - kCodes) + (symmetric ? "s" : "z");
+      report_products(name + to_string(int(type)),
+                      Integers(rows, columns, code, symmetric, type, group));
+    };
+    if (code.group) {
+      if (columns % kBlockColumns == 0) run(true, ScaleType::float16, kBlockColumns);
+    } else if (code.levels == Levels::fp4) {
+      run(true, ScaleType::e4m3, 16);
+      run(true, ScaleType::e8m0, 32);
+    } else if (code.levels == Levels::even) {
+      for (bool symmetric : {true, false})
+        run(symmetric, ScaleType::float16, code.bits % 2 ? 48 : 128);
+      if (code.bits == 4) run(false, ScaleType::uint8, 16);
+    } else {
+      run(true, ScaleType::float16, code.has_table() ? 32 : 128);
+    }
+  }
 }
 
 void report_tiles(int64_t rows, int64_t columns) {
@@ -123,7 +132,6 @@ void report_tiles(int64_t rows, int64_t columns) {
   run(Leaf::bfloat16, columns, draws.bytes(2 * size, {0xFF, 0x80}, {0, 0x3C}), {});
   coded(Leaf::float8, 32, columns, draws.singles(groups));
   coded(Leaf::normal_float, 32, divide_up(columns, 2), draws.halves(groups));
-  coded(Leaf::ternary, 32, divide_up(columns, 80) * 16, draws.halves(groups));
   for (int bits = 2; bits <= 4; ++bits)
     coded(Leaf(int(Leaf::table2) + bits - 2), columns, divide_up(columns * bits, 8),
           draws.halves(rows << bits));
@@ -133,9 +141,6 @@ void report_tiles(int64_t rows, int64_t columns) {
   Memory exponents(16 * rows);
   for (size_t at = 0; at < exponents.size(); ++at) exponents[at] = at % 16 ? 112 + at % 16 : 0;
   coded(Leaf::windowed, columns, divide_up(columns, 16) * 24, exponents);
-  if (columns % 256) return;
-  coded(Leaf::q4_k, 32, columns / 2, draws.halves(8 * size / 256));
-  coded(Leaf::q6_k, 256, columns / 4 * 3, draws.halves(9 * size / 256));
 }
 
 // Two of each four columns, or every third, with FP16 values.

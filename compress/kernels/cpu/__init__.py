@@ -6,8 +6,8 @@ from compress.display import log
 from compress.formats import Format, Masked, Node, Weight
 from compress.kernels.base import Kernel, has_kernels
 from compress.kernels.cpu.extension import native
-from compress.kernels.cpu.integer import IntegerKernel
-from compress.kernels.cpu.nodes import KERNELS, native_kernel
+from compress.kernels.cpu.integer import IntegerKernel, TernaryKernel
+from compress.kernels.cpu.nodes import native_kernel
 
 __all__ = ["instruction_set", "native", "path_of", "prepare"]
 
@@ -18,22 +18,19 @@ def instruction_set() -> str | None:
 
 def path_of(format: Format) -> str:
     """The arithmetic that most of a format's product is done in."""
-    if native is None or not _is_native(format):
+    if native is None or not has_kernels(format):
         return "reference"
     if isinstance(format, Node) and not isinstance(format, Masked):
         return path_of(next(iter(format.parts.values())))
-    return "integers" if type(format) in IntegerKernel.formats else "floats"
+    is_integer = type(format) in (*IntegerKernel.formats, *TernaryKernel.formats)
+    return "integers" if is_integer else "floats"
 
 
 def prepare(weight: Weight) -> Kernel | None:
     if native is None:
         _say_that_kernels_are_missing()
         return None
-    return native_kernel(weight) if _is_native(weight.format) else None
-
-
-def _is_native(format: Format) -> bool:
-    return has_kernels(format) and all(type(leaf) in KERNELS for _, leaf in format.leaves())
+    return native_kernel(weight) if has_kernels(weight.format) else None
 
 
 @cache

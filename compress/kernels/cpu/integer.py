@@ -1,46 +1,63 @@
-"""Integer groups, FP4 and trellises on the CPU. The layout is in src/integer_layout.h."""
+"""The formats that the CPU multiplies as integers. The layout is in src/integer_layout.h."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from compress.formats import (
+    K_QUANTS,
     InGroups,
     Integer,
+    KQuant,
     Mxfp4,
     NestedInteger,
     NonLinear,
+    NormalFloat,
     Nvfp4,
+    Ternary,
     Trellis,
     Weight,
 )
 from compress.formats.bits import pack_bits, unpack_bits
+from compress.formats.k_quants import BLOCK, IQ4XS
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
-# Activations are rounded to 8 bits in runs of up to 128, or to 16 where a run's largest value is
-# over this many times the token's mean magnitude. That is for 4-bit weights: each further bit
-# halves the weights' own error, and so halves this.
+# Activations are rounded to 8 bits in runs of up to 128, or of a K-quant's 256. They get 16 where
+# a run's largest value is over this many times the token's mean magnitude. That is for 4-bit
+# weights: each further bit halves the weights' own error, and so halves this.
 TOLERANCE = 12.0
 
-# The type of each format's scales, and the tensor that multiplies its rows.
-SCALES: dict[type[InGroups], tuple[str, str | None]] = {
-    Integer: ("float16", None),
-    NonLinear: ("non_linear", None),
-    Trellis: ("trellis", None),
-    NestedInteger: ("uint8", "row_scales"),
-    Nvfp4: ("e4m3", "global_scale"),
-    Mxfp4: ("e8m0", None),
+
+class Coding(NamedTuple):
+    """How the kernel reads a format. The first two name members of its enums."""
+
+    levels: str = "even"
+    scale_type: str = "float16"
+    factors: str | None = None  # The tensor that multiplies the rows.
+
+
+CODINGS: dict[type[InGroups], Coding] = {
+    Integer: Coding(),
+    NestedInteger: Coding("even", "uint8", "row_scales"),
+    NonLinear: Coding("non_linear"),
+    NormalFloat: Coding("normal_float"),
+    Trellis: Coding("trellis"),
+    Nvfp4: Coding("fp4", "e4m3", "global_scale"),
+    Mxfp4: Coding("fp4", "e8m0"),
+    **{format: Coding("non_linear" if format is IQ4XS else "even") for format in K_QUANTS},
 }
 
 
 class IntegerKernel(NativeKernel):
-    formats = tuple(SCALES)
+    formats = tuple(CODINGS)
     format: InGroups
 
     def __init__(self, weight: Weight) -> None:
         super().__init__(weight)
         format, tensors = self.format, weight.tensors
-        scale_type, factors = SCALES[type(format)]
-        self._bits = format.bits if isinstance(format, Integer | Trellis) else 4
+        _, scale_type, factors = CODINGS[type(format)]
+        self._bits: int = getattr(format, "bits", 4)
         self._factors = {factors: tensors[factors]} if factors else {}
         zeros = tensors.get("zeros")
         zeros = None if zeros is None else unpack_bits(zeros, self._bits, format.groups)
@@ -51,8 +68,8 @@ class IntegerKernel(NativeKernel):
 
         self.linear = native.pack_integers(
             format.columns,
-            self._bits,
-            min(format.group_size, format.columns),
+            self._code(),
+            BLOCK if isinstance(format, KQuant) else min(format.group_size, format.columns),
             TOLERANCE * 2.0 ** (4 - self._bits),
             native.ScaleType[scale_type],
             tensors[factors].tolist() if factors else [],
@@ -60,6 +77,13 @@ class IntegerKernel(NativeKernel):
             keep,
             torch.get_num_threads(),
         )
+
+    def _code(self) -> Any:
+        format, levels = self.format, native.Levels[CODINGS[type(self.format)].levels]
+        if isinstance(format, KQuant):
+            groups = format.group_size, format.scale_bits, format.has_offsets
+            return native.Code(self._bits, levels, *groups)
+        return native.Code(self._bits, levels, 0, 0, False)
 
     def stored(self) -> Weight:
         specs = self.format.specs()
@@ -72,6 +96,27 @@ class IntegerKernel(NativeKernel):
         if zeros is not None:
             tensors["zeros"] = pack_bits(zeros, self._bits)
         return Weight(self.format, tensors)
+
+
+class TernaryKernel(NativeKernel):
+    """Holds the digits as 2-bit integers: taking five from a byte costs more than it saves."""
+
+    formats = (Ternary,)
+    format: Ternary
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight)
+        format = Integer(bits=2, **self.format.model_dump())
+        codes = torch.empty(format.specs()["codes"].shape, dtype=torch.uint8, device="cpu")
+        arrays = _arrays(weight.tensors["codes"], codes)
+        native.ternary_to_two_bits(*arrays, format.columns, torch.get_num_threads())
+        self._integers = IntegerKernel(Weight(format, weight.tensors | {"codes": codes}))
+        self.linear, self.tensors = self._integers.linear, self._integers.tensors
+
+    def stored(self) -> Weight:
+        tensors = self._integers.stored().tensors
+        digits = unpack_bits(tensors["codes"], 2, self.format.columns) - 1
+        return Weight(self.format, self.format.pack(digits, tensors["scales"][None]))
 
 
 def _arrays(*tensors: torch.Tensor | None) -> list[np.ndarray | None]:

@@ -1,5 +1,6 @@
 """The choice of a native kernel, and those that are made of others."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from compress.formats import (
     Lossless,
     Masked,
     Network,
+    NormalFloat,
     Pivoted,
     Product,
     Rounded,
@@ -19,7 +21,7 @@ from compress.formats import (
 from compress.kernels.base import LosslessKernel, NodeKernel, multiply_rebuilding
 from compress.kernels.cpu.extension import NativeKernel, native
 from compress.kernels.cpu.inputs import native_rounding, native_transform
-from compress.kernels.cpu.integer import IntegerKernel
+from compress.kernels.cpu.integer import IntegerKernel, TernaryKernel
 from compress.kernels.cpu.tiles import (
     IntegerTileKernel,
     ScatteredKernel,
@@ -75,7 +77,7 @@ class NativeLosslessKernel(NativeKernel, LosslessKernel):
 KERNELS = {
     format: kernel
     for kernel in (
-        *(IntegerKernel, TileKernel, SparseKernel, ScatteredKernel, StackKernel),
+        *(IntegerKernel, TernaryKernel, TileKernel, SparseKernel, ScatteredKernel, StackKernel),
         *(NativeNodeKernel, NativeLosslessKernel),
     )
     for format in kernel.formats
@@ -87,4 +89,9 @@ def native_kernel(weight: Weight) -> NativeKernel:
 
 
 def _by_rows(weight: Weight) -> NativeKernel:
-    return IntegerTileKernel(weight) if type(weight.format) is Integer else native_kernel(weight)
+    """A pruned weight's values are read by the row, which is slow in integer panels."""
+    kernels: dict[type, Callable[[Weight], NativeKernel]] = {
+        Integer: IntegerTileKernel,
+        NormalFloat: TileKernel,
+    }
+    return kernels.get(type(weight.format), native_kernel)(weight)

@@ -14,26 +14,21 @@ from compress.formats import (
     Sparse,
     Stack,
     Tensors,
-    Ternary,
     Weight,
     Windowed,
 )
 from compress.formats.bits import pack_bits
-from compress.formats.k_quants import BLOCK, Q4K, Q6K
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
 LEAVES: dict[type[Format], str] = {
     Float8: "float8",
     NormalFloat: "normal_float",
-    Q4K: "q4_k",
-    Q6K: "q6_k",
-    Ternary: "ternary",
     Windowed: "windowed",
 }
 
 
 class TileKernel(NativeKernel):
-    formats = (Dense, Codebook, *LEAVES)
+    formats = (Dense, Codebook, Float8, Windowed)
 
     def __init__(self, weight: Weight) -> None:
         super().__init__(weight)
@@ -53,7 +48,7 @@ class TileKernel(NativeKernel):
             native.Leaf[_leaf(format)],
             format.rows,
             format.columns,
-            min(_group(format), format.columns),
+            min(getattr(format, "group_size", format.columns), format.columns),
             _scale_rows(format),
         )
 
@@ -78,10 +73,6 @@ class IntegerTileKernel(TileKernel):
         if not self.format.symmetric:
             tensors["zeros"] = pack_bits(zeros.to(torch.uint8), self.format.bits)
         return Weight(self.format, tensors)
-
-
-def _group(format: Format) -> int:
-    return BLOCK if isinstance(format, Q6K) else getattr(format, "group_size", format.columns)
 
 
 def _scale_rows(format: Format) -> int:

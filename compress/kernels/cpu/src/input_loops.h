@@ -1,10 +1,9 @@
-// What happens to a token before a product: its transform, and the rounding that its scheme asks
-// for. The rounding takes the steps of its reference in torch, and so gives the same bits.
+// What happens to a token before a product: its transform, and its rounding. That which a scheme
+// asks for takes the steps of its reference in torch, and so gives the same bits.
 #pragma once
 
 #include "input_layout.h"
-#include "integer_layout.h"
-#include "simd.h"
+#include "integer_dots.h"
 
 namespace compress {
 namespace {
@@ -126,6 +125,61 @@ void round_to_floats(const float* x, int64_t columns, const Rounding& rounding, 
                });
 }
 
+// Rounds `count` values to bytes, and leaves in x what the bytes missed.
+ALWAYS_INLINE RoundedSegment round_segment(float* x, int count, float largest, int8_t* bytes) {
+  const float step = largest / 127, inverse = 127 / largest;
+  Ints sum{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats values = load<Floats>(x + i);
+    const Ints rounded = round_to_ints(values * inverse);
+    store_bytes(bytes + i, (Words)rounded);
+    store(x + i, values - to_floats(rounded) * step);
+    sum += rounded;
+  }
+  return {step, sum_of(sum)};
+}
+
+// A segment gets a second plane if its largest value is over `tolerance` times the token's mean
+// magnitude: one huge channel would otherwise wipe out its neighbours.
+void round_token(const float* x, const IntegerLayout& layout, float tolerance,
+                 const RoundedInputs& out, int64_t token) {
+  Floats magnitudes{};
+  int64_t column = 0;
+  for (; column + kLanes <= layout.columns; column += kLanes)
+    magnitudes += absolute(load<Floats>(x + column));
+  float total = sum_of(magnitudes);
+  for (; column < layout.columns; ++column) total += __builtin_fabsf(x[column]);
+  const float limit = tolerance * (total / layout.columns);
+
+  const int width = layout.segment;
+  for (int64_t index = 0, count = layout.segments(); index < count; ++index) {
+    alignas(64) float values[kBlockColumns];
+    const float* from = x + index * width;
+    if (const int64_t left = layout.columns - index * width; left < width) {
+      memset(values, 0, sizeof values);
+      from = static_cast<float*>(memcpy(values, from, left * sizeof(float)));
+    }
+    Floats peak{};
+    for (int i = 0; i < width; i += kLanes) {
+      store(values + i, load<Floats>(from + i));
+      peak = larger(peak, absolute(load<Floats>(from + i)));
+    }
+    const float largest = largest_of(peak);
+    const int64_t at = index * out.tokens + token;
+    const int64_t second = out.plane + at;
+    out.segments[at] = out.segments[second] = {0, 0};
+    if (!__builtin_isfinite(total)) {
+      out.segments[at].step = __builtin_nanf("");
+    } else if (largest > 1e-32f) {  // Below this, the inverse step would overflow.
+      out.segments[at] = round_segment(values, width, largest, out.bytes + at * width);
+      if (largest > limit)
+        out.segments[second] =
+            round_segment(values, width, largest / 253, out.bytes + second * width);
+    }
+  }
+  write_token_terms(layout, out, token);
+}
+
 // A group must be whole segments.
 void round_to_bytes(const float* x, const IntegerLayout& layout, const Rounding& rounding,
                     float* work, const RoundedInputs& out, int64_t token) {
@@ -138,14 +192,14 @@ void round_to_bytes(const float* x, const IntegerLayout& layout, const Rounding&
                    Ints sum{};
                    for (int i = 0; i < smaller(width, count - start); i += kLanes) {
                      const Ints rounded = round_to_ints(load<Floats>(levels + start + i));
-                     store(out.bytes[plane] + at * width + i,
-                           __builtin_convertvector(rounded, SignedBytes));
+                     store_bytes(out.bytes + (plane * out.plane + at) * width + i, (Words)rounded);
                      sum += rounded;
                    }
-                   out.segments[1][at] = {0, 0};
-                   out.segments[plane][at] = {step, sum_of(sum)};
+                   out.segments[out.plane + at] = {0, 0};
+                   out.segments[plane * out.plane + at] = {step, sum_of(sum)};
                  }
                });
+  write_token_terms(layout, out, token);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace compress {
 // The tensors of the checkpoint. Each row of codes is a little-endian stream of bits.
 struct StoredIntegers {
   uint8_t* codes;   // [rows, row_bytes]
-  uint8_t* scales;  // [rows, groups], of the layout's type
+  uint8_t* scales;  // [rows, groups], of the layout's type, or a K-quant's block headers
   uint8_t* zeros;   // [rows, groups], or null if symmetric
 };
 
@@ -21,13 +21,18 @@ class IntegerLinear : public Linear {
  public:
   // `tolerance` decides which activations get 16 bits instead of 8: see round_token.
   // `factors` multiply the rows: there are none, one for all, or one for each.
-  IntegerLinear(int64_t rows, int64_t columns, int bits, int64_t group, bool symmetric,
+  // A K-quant's `group` is its block.
+  IntegerLinear(int64_t rows, int64_t columns, Code code, int64_t group, bool symmetric,
                 float tolerance, ScaleType scale_type = ScaleType::float16,
                 std::vector<float> factors = {});
 
   int64_t bytes() const { return layout.panels() * layout.panel_bytes(); }
-  int64_t row_bytes() const { return divide_up(columns * layout.bits, 8); }
+  int64_t row_bytes() const { return divide_up(columns * layout.code().bits, 8); }
   int64_t groups() const { return divide_up(columns, group); }
+  int stored_scale_bytes() const {
+    const Code& code = layout.code();
+    return layout.scale_bytes() * (1 + code.has_offsets) + code.fields() * code.field_bits / 8;
+  }
 
   // Fills `memory`, which has bytes() bytes and must outlive this object.
   void pack(const StoredIntegers& from, uint8_t* memory, int threads);
@@ -57,5 +62,8 @@ class IntegerLinear : public Linear {
   const std::vector<float> factors_;
   uint8_t* memory_ = nullptr;
 };
+
+// One row of formats/ternary.py's codes, as those of symmetric 2-bit integers.
+void ternary_to_two_bits(const uint8_t* fractions, int64_t columns, uint8_t* codes);
 
 }  // namespace compress

@@ -11,7 +11,11 @@
 //
 // FP4 is held the same way. Twice its values are integers, so a byte shuffle turns its codes into
 // levels, and the product stays exact. So is IQ4_NL, whose levels are bytes, and so is a
-// trellis: each byte of a quad follows a path of its own through the segment.
+// trellis: each byte of a quad follows a path of its own through the segment. NF4's levels are
+// rounded to bytes, which adds under 1% to its squared error.
+//
+// A K-quant's segment is its block of 256 columns. Its scales are the block's units. After them
+// come the units of any offsets, and then the groups' fields, in chunks as if they were codes.
 #pragma once
 
 #include "scalar.h"
@@ -19,50 +23,100 @@
 
 namespace compress {
 
-constexpr int kPanelRows = 64, kChunkColumns = 16, kMaxSegment = 128;
+constexpr int kPanelRows = 64, kChunkColumns = 16, kMaxSegment = 128, kBlockColumns = 256;
 
 // The sums of this many tokens stay in L1 beside one segment.
 constexpr int kBlockTokens = 96;
 
-// IQ4_NL and a trellis come with FP16 scales of their own names, and FP4 with the last two.
-enum class ScaleType { float16, non_linear, trellis, uint8, e4m3, e8m0 };
+enum class ScaleType { float16, uint8, e4m3, e8m0 };
 
-constexpr int kFp4Zero = 12;
-constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+// What a code stands for.
+enum class Levels { even, fp4, non_linear, normal_float, trellis };
 
-constexpr uint8_t kNonLinearLevels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
-                                          129, 141, 153, 166, 181, 197, 217, 241};
+constexpr float kNormalFloats[16] = {
+    -1.0f,      -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.09105004f, 0,
+    0.0795803f, 0.1609302f,  0.2461123f,   0.33791524f, 0.44070983f,  0.562617f,    0.72295684f,  1};
+
+// The levels of fp4, non_linear and normal_float, as integers that are `unit` times too large.
+struct LevelTable {
+  int unit, zero;
+  uint8_t plus_zero[16] = {};
+
+  constexpr LevelTable(int unit, int zero, const float (&levels)[16]) : unit(unit), zero(zero) {
+    for (int code = 0; code < 16; ++code) plus_zero[code] = levels[code] * unit + zero + 0.5f;
+  }
+};
+constexpr LevelTable kLevelTables[] = {
+    {2, 12, {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6}},
+    {1, 128, {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}},
+    {124, 128, kNormalFloats}};
+
+// All that the loops are compiled for.
+struct Code {
+  int bits;
+  Levels levels = Levels::even;
+  // A K-quant's groups have integer scales, and may have offsets. If not, the scales have a sign.
+  int group = 0, field_bits = 0;
+  bool has_offsets = false;
+
+  constexpr bool operator==(const Code&) const = default;
+
+  ALWAYS_INLINE constexpr bool has_table() const {
+    return levels != Levels::even && levels != Levels::trellis;
+  }
+  ALWAYS_INLINE constexpr const LevelTable& table() const { return kLevelTables[int(levels) - 1]; }
+  ALWAYS_INLINE constexpr int zero() const {
+    if (levels == Levels::even) return has_offsets ? 0 : 1 << (bits - 1);
+    return has_table() ? table().zero : kTrellisZero;
+  }
+  // How far a level can be from the zero.
+  ALWAYS_INLINE constexpr int reach() const { return has_offsets ? (1 << bits) - 1 : zero(); }
+  ALWAYS_INLINE constexpr int fields() const {
+    return group ? kBlockColumns / group * (1 + has_offsets) : 0;
+  }
+  // Fields that fill no whole chunk take a byte each in memory.
+  ALWAYS_INLINE constexpr int held_field_bits() const { return fields() < 16 ? 8 : field_bits; }
+};
+
+constexpr Code kCodes[] = {
+    {2}, {3}, {4}, {5}, {6}, {7}, {8},
+    {4, Levels::fp4}, {4, Levels::non_linear}, {4, Levels::normal_float},
+    {2, Levels::trellis}, {3, Levels::trellis}, {4, Levels::trellis}, {5, Levels::trellis},
+    {2, Levels::even, 16, 4, true},  // Q2_K
+    {3, Levels::even, 16, 6},        // Q3_K
+    {4, Levels::even, 32, 6, true},  // Q4_K
+    {5, Levels::even, 32, 6, true},  // Q5_K
+    {6, Levels::even, 16, 8},        // Q6_K
+    {4, Levels::non_linear, 32, 6},  // IQ4_XS
+};
+constexpr int kCodeCount = sizeof kCodes / sizeof(Code);
 
 struct IntegerLayout {
   int64_t rows, columns;
-  int bits, segment;
+  int code_index, segment;
   bool symmetric;
   ScaleType scale_type;
 
-  ALWAYS_INLINE bool is_fp4() const { return scale_type >= ScaleType::e4m3; }
-  ALWAYS_INLINE bool is_non_linear() const { return scale_type == ScaleType::non_linear; }
-  ALWAYS_INLINE bool is_trellis() const { return scale_type == ScaleType::trellis; }
-  ALWAYS_INLINE int zero() const {
-    if (is_trellis()) return kTrellisZero;
-    return is_fp4() ? kFp4Zero : is_non_linear() ? 128 : 1 << (bits - 1);
-  }
-  ALWAYS_INLINE int level(int code, int state) const {
-    if (is_trellis() && bits <= kMostTrellisBits)
-      return kTrellis.levels[bits][code << 1 ^ kTrellis.turns[state]];
-    return is_fp4() ? kFp4Levels[code] : is_non_linear() ? kNonLinearLevels[code] : code;
-  }
-  ALWAYS_INLINE int scale_bytes() const { return scale_type < ScaleType::uint8 ? 2 : 1; }
+  ALWAYS_INLINE const Code& code() const { return kCodes[code_index]; }
+  ALWAYS_INLINE int scale_bytes() const { return scale_type == ScaleType::float16 ? 2 : 1; }
+  // Where the zero points or the offsets' units begin, and where the fields do.
   ALWAYS_INLINE int zeros_offset() const { return kPanelRows * scale_bytes(); }
+  ALWAYS_INLINE int fields_offset() const {
+    return zeros_offset() + kPanelRows * (!symmetric + 2 * code().has_offsets);
+  }
+  ALWAYS_INLINE int header_bytes() const {
+    return fields_offset() + kPanelRows / 8 * code().fields() * code().held_field_bits();
+  }
   ALWAYS_INLINE int64_t panels() const { return divide_up(rows, kPanelRows); }
   ALWAYS_INLINE int64_t segments() const { return divide_up(columns, segment); }
   ALWAYS_INLINE int64_t chunks() const { return divide_up(columns, kChunkColumns); }
+  ALWAYS_INLINE int segment_chunks() const { return unsigned(segment) / kChunkColumns; }
   ALWAYS_INLINE int chunks_in(int64_t index) const {
-    return smaller(segment / kChunkColumns, chunks() - index * (segment / kChunkColumns));
+    return smaller(segment_chunks(), chunks() - index * segment_chunks());
   }
-  ALWAYS_INLINE int header_bytes() const { return zeros_offset() + kPanelRows * !symmetric; }
-  ALWAYS_INLINE int chunk_bytes() const { return 128 * bits; }
+  ALWAYS_INLINE int chunk_bytes() const { return 128 * code().bits; }
   ALWAYS_INLINE int segment_bytes() const {
-    return header_bytes() + segment / kChunkColumns * chunk_bytes();
+    return header_bytes() + segment_chunks() * chunk_bytes();
   }
   ALWAYS_INLINE int64_t panel_bytes() const {
     return segments() * header_bytes() + chunks() * chunk_bytes();
@@ -77,9 +131,10 @@ struct RoundedSegment {
 
 // Activations, rounded. Plane 0 holds x, and plane 1 what plane 0 missed, where that matters.
 struct RoundedInputs {
-  int8_t* bytes[2];             // [segments, tokens, segment]
-  RoundedSegment* segments[2];  // [segments, tokens]
-  int64_t tokens;
+  RoundedSegment* segments;  // [planes, segments, tokens]
+  int8_t* bytes;             // [planes, segments, tokens, segment]
+  int32_t* terms;            // [planes, segments, tokens, segment / 16]: see write_terms
+  int64_t tokens, plane;     // A plane has this many RoundedSegments.
 };
 
 namespace {
@@ -103,6 +158,20 @@ ALWAYS_INLINE Vector read_quad(const uint8_t* chunk, int quad, int row) {
     codes |= (from >= to ? word >> (from - to) : word << (to - from)) & (mask << to);
   });
   return codes;
+}
+
+// The same for a K-quant's fields, whose quads are numbered through all their chunks.
+template <Code C, class Vector>
+ALWAYS_INLINE Vector read_fields(const uint8_t* fields, int quad, int row) {
+  constexpr int kBits = C.held_field_bits();
+  return read_quad<kBits, Vector>(fields + quad / 4 * 128 * kBits, quad % 4, row);
+}
+
+// Calls body.template operator()<Code>() with the layout's code.
+template <class Body>
+ALWAYS_INLINE void with_code(const IntegerLayout& layout, Body body) {
+  with_constant<0, kCodeCount - 1>(
+      layout.code_index, [&](auto index) { body.template operator()<kCodes[index.value]>(); });
 }
 
 }  // namespace

@@ -87,7 +87,7 @@ using Zeros = std::optional<Array<uint8_t, 2>>;
 StoredIntegers stored(const IntegerLinear& weight, const Array<uint8_t, 2>& codes,
                       const Array<uint8_t, 2>& scales, const Zeros& zeros) {
   require(has_shape(codes, weight.rows, weight.row_bytes()), "the codes have the wrong shape");
-  require(has_shape(scales, weight.rows, weight.groups() * weight.layout.scale_bytes()),
+  require(has_shape(scales, weight.rows, weight.groups() * weight.stored_scale_bytes()),
           "the scales have the wrong shape");
   require(zeros ? has_shape(*zeros, weight.rows, weight.groups()) : true, "bad zero points");
   require(zeros.has_value() != weight.layout.symmetric, "zero points go with asymmetric weights");
@@ -100,11 +100,11 @@ struct OwningIntegerLinear : IntegerLinear {
   Array<uint8_t, 1> memory;
 };
 
-OwningIntegerLinear* pack_integers(int64_t columns, int bits, int64_t group, float tolerance,
+OwningIntegerLinear* pack_integers(int64_t columns, Code code, int64_t group, float tolerance,
                                    ScaleType scale_type, std::vector<float> factors,
                                    Array<uint8_t, 2> codes, Array<uint8_t, 2> scales, Zeros zeros,
                                    nb::callable allocate, int threads) {
-  auto weight = std::make_unique<OwningIntegerLinear>(codes.shape(0), columns, bits, group, !zeros,
+  auto weight = std::make_unique<OwningIntegerLinear>(codes.shape(0), columns, code, group, !zeros,
                                                       tolerance, scale_type, std::move(factors));
   const StoredIntegers from = stored(*weight, codes, scales, zeros);
   weight->memory = nb::cast<Array<uint8_t, 1>>(allocate(weight->bytes()), false);
@@ -119,6 +119,16 @@ void unpack_integers(const OwningIntegerLinear& weight, Array<uint8_t, 2> codes,
   const StoredIntegers to = stored(weight, codes, scales, zeros);
   nb::gil_scoped_release unlocked;
   weight.unpack(to, threads);
+}
+
+void recode_ternary(Array<const uint8_t, 2> fractions, Array<uint8_t, 2> codes, int64_t columns,
+                    int threads) {
+  const int64_t rows = codes.shape(0), from = divide_up(columns, 80) * 16, to = divide_up(columns, 4);
+  require(has_shape(fractions, rows, from) && has_shape(codes, rows, to), "shapes differ");
+  nb::gil_scoped_release unlocked;
+  parallel_for(rows, threads, [&](int64_t row) {
+    ternary_to_two_bits(fractions.data() + row * from, columns, codes.data() + row * to);
+  });
 }
 
 }  // namespace
@@ -153,11 +163,22 @@ NB_MODULE(_native, module) {
            arg().noconvert().none(), arg());
   nb::enum_<ScaleType>(module, "ScaleType")
       .value("float16", ScaleType::float16)
-      .value("non_linear", ScaleType::non_linear)
-      .value("trellis", ScaleType::trellis)
       .value("uint8", ScaleType::uint8)
       .value("e4m3", ScaleType::e4m3)
       .value("e8m0", ScaleType::e8m0);
+  nb::enum_<Levels>(module, "Levels")
+      .value("even", Levels::even)
+      .value("fp4", Levels::fp4)
+      .value("non_linear", Levels::non_linear)
+      .value("normal_float", Levels::normal_float)
+      .value("trellis", Levels::trellis);
+  nb::class_<Code>(module, "Code")
+      .def("__init__", [](Code* self, int bits, Levels levels, int group, int field_bits,
+                          bool has_offsets) {
+        new (self) Code{bits, levels, group, field_bits, has_offsets};
+      });
+  module.def("ternary_to_two_bits", recode_ternary, arg().noconvert(), arg().noconvert(), arg(),
+             arg());
   module.def("pack_integers", pack_integers, arg(), arg(), arg(), arg(), arg(), arg(),
              arg().noconvert(), arg().noconvert(), arg().noconvert().none(), arg(), arg());
   bind_formats(module);

@@ -24,7 +24,7 @@ void add_moments(float* sums, const float* a, const float* b, int64_t tokens, in
   // b's channels take the place of a weight's rows, and a's that of tokens.
   const std::unique_ptr<ChannelTile[]> tiles(new ChannelTile[panels * segments]);
   const std::unique_ptr<int8_t[]> bytes(new int8_t[segments * m * kMaxSegment]);
-  std::vector<RoundedSegment> steps(segments * m), no_second_plane(segments * m);
+  std::vector<RoundedSegment> steps(2 * segments * m);  // The second plane is empty.
   parallel_for(segments, threads, [&](int64_t segment) {
     for (int64_t panel = 0; panel < panels; ++panel)
       round(b, n, panel, segment, tiles[panel * segments + segment]);
@@ -41,7 +41,7 @@ void add_moments(float* sums, const float* a, const float* b, int64_t tokens, in
     }
   });
 
-  const RoundedInputs inputs{{bytes.get(), nullptr}, {steps.data(), no_second_plane.data()}, m};
+  const RoundedInputs inputs{steps.data(), bytes.get(), nullptr, m, segments * m};
   parallel_for(divide_up(m, kBlockTokens) * panels, threads, [&](int64_t task) {
     const int64_t first = task / panels * kBlockTokens, column = task % panels * kPanelRows;
     const int count =

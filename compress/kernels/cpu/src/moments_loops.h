@@ -41,7 +41,7 @@ void multiply_channels(const ChannelTile* panel, int64_t segments, const Rounded
   for (int64_t index = 0; index < segments; ++index) {
     const auto* codes = reinterpret_cast<const uint8_t*>(panel[index].quads);
     const Segment segment{codes, panel[index].steps, nullptr, 128, kMaxSegment / 16, kMaxSegment};
-    segment_times_tokens<true>(segment, x, index * x.tokens + first, count, sums);
+    segment_times_tokens<kBytes, dot_of(kBytes)>(segment, x, index * x.tokens + first, count, sums);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace compress {
 namespace {

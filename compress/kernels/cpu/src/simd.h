@@ -19,6 +19,7 @@
 #ifndef UNROLL  // With sanitizers, unrolled loops take minutes to compile.
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace compress {
 namespace {
@@ -37,6 +38,7 @@ typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 typedef int8_t SignedBytes __attribute__((vector_size(kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
@@ -339,7 +341,6 @@ ALWAYS_INLINE Ints dot_bytes(Ints sum, Words codes, Ints x) {
 #elif defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(sum, (int8x16_t)(FullBytes ? codes ^ 0x80808080u : codes), (int8x16_t)x);
 #else
-  typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
   const Shorts even = (Shorts)(codes & 0x00FF00FFu) * ((Shorts)((Words)x << 8 & 0xFF00FF00u) >> 8);
   const Shorts odd = (Shorts)(codes >> 8 & 0x00FF00FFu) * ((Shorts)x >> 8);
   const auto pairs = [](Shorts s) { return ((Ints)((Words)s << 16) >> 16) + ((Ints)s >> 16); };

@@ -2,6 +2,7 @@
 // scales and the group's index, and gives a vector of weights from a column on.
 #pragma once
 
+#include "integer_layout.h"
 #include "simd.h"
 #include "tile_layout.h"
 
@@ -54,30 +55,12 @@ struct TableDecoder : LookupDecoder<Bits> {
   }
 };
 
+// For the values of a pruned weight.
 struct NormalFloatDecoder : LookupDecoder<4> {
   ALWAYS_INLINE void open(const uint8_t* scales, int64_t group) {
-    static constexpr float kLevels[16] = {
-        -1.0f,        -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f,
-        -0.09105004f, 0.0f,        0.0795803f,   0.1609302f,  0.2461123f,   0.33791524f,
-        0.44070983f,  0.562617f,   0.72295684f,  1.0f};
     const Floats scale = splat_half(scales + 2 * group);
     UNROLL for (int i = 0; i < 16; i += kLanes)
-      table.parts[i / kLanes] = load<Floats>(kLevels + i) * scale;
-  }
-};
-
-// 80 columns take 16 bytes. A byte is a base-3 fraction, whose digits are 16 columns apart.
-struct TernaryDecoder {
-  static constexpr int kBits = 2;
-  Floats scale;
-  ALWAYS_INLINE void open(const uint8_t* scales, int64_t group) {
-    scale = splat_half(scales + 2 * group);
-  }
-  ALWAYS_INLINE Floats operator()(const uint8_t* row, uint64_t column) const {
-    static constexpr uint32_t kPowers[5] = {1 << 24, 3 << 24, 9 << 24, 27 << 24, 81 << 24};
-    const Words bytes = load_bytes(row + column / 80 * 16 + column % 16);
-    const Words fraction = bytes * kPowers[column / 16 % 5];
-    return fraction > 0xAAAAAAAAu ? scale : fraction > 0x55555555u ? Floats{} : -scale;
+      table.parts[i / kLanes] = load<Floats>(kNormalFloats + i) * scale;
   }
 };
 
@@ -113,31 +96,6 @@ struct IntegerDecoder {
   }
 };
 
-// Eight groups share a header: the FP16 units of their scales and offsets, then those in 6 bits.
-struct Q4KDecoder : LookupDecoder<4> {
-  ALWAYS_INLINE void open(const uint8_t* headers, uint64_t group) {
-    const uint8_t* header = headers + group / 8 * 16;
-    const int shift = group % 8 * 6;
-    const Floats step = splat_half(header) * float(int(load<uint64_t>(header + 4) >> shift & 63));
-    const int offset = load<uint64_t>(header + 8) >> 16 >> shift & 63;
-    const Floats low = splat_half(header + 2) * float(offset);
-    UNROLL for (int i = 0; i < 16; i += kLanes)
-      table.parts[i / kLanes] = to_floats((Ints)lane_numbers() + i) * step - low;
-  }
-};
-
-// Its group is a block of 256 columns, whose header has an INT8 scale for each 16, then their unit.
-struct Q6KDecoder : IntegerDecoder<6> {
-  const int8_t* scales;
-  ALWAYS_INLINE void open(const uint8_t* headers, int64_t block) {
-    scales = reinterpret_cast<const int8_t*>(headers + 18 * block);
-    scale = splat_half(scales + 16), zero = splat<Floats>(32.0f);
-  }
-  ALWAYS_INLINE Floats operator()(const uint8_t* row, uint64_t column) const {
-    return IntegerDecoder::operator()(row, column) * float(scales[column / 16 % 16]);
-  }
-};
-
 template <class Body>
 ALWAYS_INLINE void with_decoder(Leaf leaf, Body body) {
   switch (leaf) {
@@ -146,13 +104,10 @@ ALWAYS_INLINE void with_decoder(Leaf leaf, Body body) {
     case Leaf::bfloat16: return body(PlainDecoder<Leaf::bfloat16>{});
     case Leaf::float8: return body(Float8Decoder{});
     case Leaf::normal_float: return body(NormalFloatDecoder{});
-    case Leaf::ternary: return body(TernaryDecoder{});
     case Leaf::table2: return body(TableDecoder<2>{});
     case Leaf::table3: return body(TableDecoder<3>{});
     case Leaf::table4: return body(TableDecoder<4>{});
     case Leaf::windowed: return body(WindowedDecoder{});
-    case Leaf::q4_k: return body(Q4KDecoder{});
-    case Leaf::q6_k: return body(Q6KDecoder{});
     default:
       with_constant<2, 8>(int(leaf) - int(Leaf::integer2) + 2,
                           [&](auto bits) { body(IntegerDecoder<bits.value>{}); });

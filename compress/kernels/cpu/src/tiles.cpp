@@ -13,9 +13,8 @@ struct Sizes {
 };
 
 // By Leaf.
-constexpr Sizes kSizes[] = {{32, 0}, {16, 0}, {16, 0},  {8, 4},  {4, 2},  {2, 2}, {2, 8},
-                            {3, 16}, {4, 32}, {12, 16}, {4, 2}, {6, 18},  {2, 4}, {3, 4},
-                            {4, 4},  {5, 4},  {6, 4},   {7, 4},  {8, 4}};
+constexpr Sizes kSizes[] = {{32, 0},  {16, 0}, {16, 0}, {8, 4}, {4, 2}, {2, 8}, {3, 16}, {4, 32},
+                            {12, 16}, {2, 4},  {3, 4},  {4, 4}, {5, 4}, {6, 4}, {7, 4},  {8, 4}};
 
 }  // namespace
 
@@ -25,12 +24,9 @@ TileLinear::TileLinear(Leaf leaf, int64_t rows, int64_t columns, int64_t group, 
   if (group >= columns) group = divide_up(columns, kTileColumns) * kTileColumns;
   require(group > 0 && group % kTileColumns == 0, "the group size must be a multiple of 16");
   require(scale_rows > 0 && scale_rows <= rows, "bad number of rows to a scale");
-  if (leaf == Leaf::q4_k || leaf == Leaf::q6_k)
-    require(columns % 256 == 0 && group == (leaf == Leaf::q4_k ? 32 : 256), "bad K-quant blocks");
   const Sizes sizes = kSizes[int(leaf)];
-  const int64_t row_bytes = leaf == Leaf::ternary    ? divide_up(columns, 80) * 16
-                            : leaf == Leaf::windowed ? divide_up(columns, 16) * 24
-                                                     : divide_up(columns * sizes.code_bits, 8);
+  const int64_t row_bytes = leaf == Leaf::windowed ? divide_up(columns, 16) * 24
+                                                   : divide_up(columns * sizes.code_bits, 8);
   const int64_t scale_bytes = divide_up(columns, group) * sizes.group_bytes;
   const int slack = sizes.code_bits >= 16 && columns % kTileColumns == 0 ? 0 : kSlack;
   require(int64_t(codes.size()) >= rows * row_bytes + slack, "there are too few codes");
