@@ -24,13 +24,7 @@ constexpr bool kHasDot = false;
 
 constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kTileTokens = !kHasDot ? 2 : kRegisters == 32 ? 6 : 4;
-#ifndef PF
-#define PF 4096
-#endif
-#ifndef PH
-#define PH 2
-#endif
-constexpr int kPrefetchBytes = PF;
+constexpr int kPrefetchBytes = 4096;
 constexpr Code kBytes{8};
 
 // The header of a segment, decoded for each row.
@@ -116,7 +110,7 @@ ALWAYS_INLINE void add_rows(const Segment& segment, int row, const RoundedInputs
       const int done = row / (Vectors * kLanes) * chunks + chunk;
       const int distance = kPrefetchBytes + (Vectors * kLanes < kPanelRows) * 64 * Stored.bits * chunks;
       UNROLL for (int line = 0; line < kShare; line += 64)
-        __builtin_prefetch(segment.codes + distance + done * kShare + line, 0, PH);
+        __builtin_prefetch(segment.codes + distance + done * kShare + line, 0, 2);
     }
     UNROLL for (int quad = 0; quad < 4; ++quad) {
       Ints fours[Tokens];
@@ -272,7 +266,7 @@ ALWAYS_INLINE void for_each_segment(const IntegerLayout layout, const uint8_t* h
   const int header_bytes = layout.header_bytes(), segment_bytes = layout.segment_bytes();
   for (int64_t index = 0, count = layout.segments(); index < count; ++index) {
     for (int line = 0; line < header_bytes; line += 64)
-      __builtin_prefetch(header + kPrefetchBytes + line, 0, PH);
+      __builtin_prefetch(header + kPrefetchBytes + line, 0, 2);
     for (int row = 0; row < kPanelRows; row += kLanes)
       store(decoded.scales + row, read_scales<C>(layout.scale_type, header, row));
     if constexpr (C.group) read_groups<C>(header, decoded);
@@ -320,12 +314,9 @@ void panel_times_tokens(const IntegerLayout& layout, const uint8_t* panel, const
     const uint8_t* next = segment.codes + segment.chunks * 128 * C.bits;
     const Ahead ahead{next, next + segment_bytes};
     const int64_t at = index * x.tokens + first;
-#ifndef FEW
-#define FEW 8
-#endif
     // Nibbles are so cheap to read that widening them doesn't pay for a few tokens.
     if constexpr (kHasDot && C.bits == 4 && C.levels == Levels::even)
-      if (tokens <= FEW)
+      if (tokens <= 2 * kTileTokens)
         return segment_times_tokens<Code{4}, dot_of(C)>(segment, x, at, tokens, sums, ahead);
     if constexpr (C.bits != 8) {
       widen<C>(segment, widened);

@@ -193,10 +193,12 @@ ALWAYS_INLINE Words look_up_bytes(const uint8_t* table, Words bytes) {
 #elif defined(__aarch64__)
   return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
 #else
-  uint8_t each[sizeof bytes];
-  store(each, bytes);
-  for (uint8_t& byte : each) byte = table[byte];
-  return load<Words>(each);
+  return [](const uint8_t* table, Words bytes) __attribute__((noinline)) {
+    uint8_t each[sizeof bytes];
+    store(each, bytes);
+    UNROLL for (uint8_t& byte : each) byte = table[byte];
+    return load<Words>(each);
+  }(table, bytes);
 #endif
 }
 
