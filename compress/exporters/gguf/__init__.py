@@ -24,6 +24,7 @@ from compress.recipe.recipe import GGUF
 from compress.util.files import write_json
 
 MODELFILE = "Modelfile"
+PROJECTOR = "mmproj-"  # llama.cpp finds a vision tower's file on the Hub by this start.
 SETTINGS_BYTES = 4096  # More than all settings take, apart from the tokenizer's.
 
 
@@ -77,10 +78,16 @@ class Gguf(Exporter):
                 output.check(folder, overwrite=None)
             reader.verify()
             model = GgufModel(reader, packed)
-            output.check_space(model.nbytes, scratch=0)
+            tower = file.with_name(f"{PROJECTOR}{file.name}")
+            if model.projector and tower.exists():
+                raise CompressError(f"{tower} exists: remove it, or choose another output")
+            output.check_space(model.nbytes + (model.projector.nbytes if model.projector else 0), 0)
+            usage = self.usage(file.name)
+            if model.projector:
+                model.projector.write(tower)
+                usage.commands["llama.cpp"] += f" --mmproj {shlex.quote(tower.name)}"
             model.write(file)
             modelfile.write_text(model.ollama.modelfile([file.name]), encoding="utf-8")
-            usage = self.usage(file.name)
             ollama = usage.commands["Ollama"].replace(MODELFILE, shlex.quote(modelfile.name))
             usage.commands["Ollama"] = ollama
             text = export_card(model.origin, self.name, usage, file.stat().st_size)
@@ -103,8 +110,11 @@ class Gguf(Exporter):
     def write_common(
         self, reader: ModelReader, packed: Formats, folder: Path, name: str, usual: str
     ) -> None:
-        """Ollama reads a Modelfile on this machine, and `template` and `params` on the Hub."""
-        ollama = GgufModel(reader, packed).ollama
+        model = GgufModel(reader, packed)
+        if model.projector:
+            model.projector.write(folder / f"{PROJECTOR}{name}-{model.projector.type}.gguf")
+        # Ollama reads a Modelfile on this machine, and `template` and `params` on the Hub.
+        ollama = model.ollama
         if not _is_split(usual):
             (folder / MODELFILE).write_text(ollama.modelfile([usual]), encoding="utf-8")
         if ollama.template:
@@ -119,6 +129,9 @@ class Gguf(Exporter):
         elif repo is not None:
             usage.commands["llama.cpp"] = f"llama-server -hf {repo} -hff {path}"
             usage.commands["Ollama"] = f"ollama run hf.co/{repo}:{path}"
+        else:
+            towers = (file for file in files if file.startswith(PROJECTOR))
+            usage.commands["llama.cpp"] += "".join(f" --mmproj {tower}" for tower in towers)
         if _is_split(path):  # Ollama takes no parts.
             del usage.commands["Ollama"]
         return usage

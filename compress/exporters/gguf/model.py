@@ -10,6 +10,7 @@ from compress.exporters.gguf.architecture import Architecture
 from compress.exporters.gguf.decoder import DecoderTensors
 from compress.exporters.gguf.metadata import end_settings, general_settings
 from compress.exporters.gguf.ollama import OllamaSettings
+from compress.exporters.gguf.projector import Projector
 from compress.exporters.gguf.vocabulary import tokenizer_caveats, vocabulary
 from compress.exporters.gguf.writing import write_file
 from compress.exporters.origin import Origin
@@ -22,6 +23,7 @@ class GgufModel:
 
     Attributes:
         origin: What the files say of the original.
+        projector: The vision tower, if there is one that can be exported.
         ollama: What Ollama needs beside them.
     """
 
@@ -29,8 +31,12 @@ class GgufModel:
         tokenizer = load_tokenizer(reader.location, reader.trust_remote_code)
         self._architecture = architecture = Architecture(reader.skeleton)
         self._tensors = list(DecoderTensors(architecture, reader, packed))
-        if architecture.config is not reader.skeleton.config:
-            log.warning("Only the language model is exported, so it will take no images.")
+        self.projector = Projector.of(reader)
+        config = reader.skeleton.config
+        if getattr(config, "vision_config", None) and not self.projector:
+            log.warning("The vision tower is not exported, so the model will take no images.")
+        if getattr(config, "audio_config", None):
+            log.warning("The audio tower is not exported, so the model will take no sound.")
         for caveat in architecture.caveats + tokenizer_caveats(tokenizer):
             log.warning(caveat)
 

@@ -53,8 +53,12 @@ SETTINGS = {
 }
 
 
+def settings(family):
+    return SIZES | SETTINGS[family]
+
+
 def model(family, **changes):
-    return tiny.model(family, **SIZES | SETTINGS[family] | changes)
+    return tiny.model(family, **settings(family) | changes)
 
 
 def tokenizer(family="llama"):

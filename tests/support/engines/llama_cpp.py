@@ -1,3 +1,4 @@
+import base64
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,6 +27,12 @@ class LlamaServer:
         # The grammar keeps it from ending on half a character, for which it gives no figures.
         asked = {"n_predict": 1, "n_probs": vocabulary, "grammar": 'root ::= "a"'} | options
         return post(self.client, "/completion", prompt=prompt, **asked)
+
+    def with_image(self, before, png, after):
+        """A prompt with an image in it."""
+        marker = self.client.get("/props").json().get("media_marker", "<__media__>")
+        data = [base64.b64encode(png).decode()]
+        return {"prompt_string": before + marker + after, "multimodal_data": data}
 
     def log_probabilities(self, prompt, vocabulary):
         """Of each token that could follow the prompt."""
