@@ -49,7 +49,8 @@ class Gguf(Exporter):
         """The tokenizer is in the file, and vectors and routers are FP32."""
         model, architecture = source.model, Architecture(source.model)
         values: list[object] = []
-        for value in vocabulary(source.tokenizer, architecture.config.vocab_size).values():
+        size = architecture.config.vocab_size
+        for value in vocabulary(source.tokenizer, size, architecture.name).values():
             values += value if isinstance(value, list) else [value, ""]
         text = sum(8 + len(each.encode()) if isinstance(each, str) else 4 for each in values)
         widened = sum(p.numel() for p in model.parameters() if p.ndim == 1)

@@ -49,7 +49,7 @@ class GgufModel:
         self.origin = Origin.of(reader)
         self.ollama = OllamaSettings.of(tokenizer, architecture.name, stops, self.origin.sampling)
         self._settings = {f"{architecture.name}.{k}": v for k, v in architecture.settings.items()}
-        self._settings |= vocabulary(tokenizer, size) | end_settings(ends, stops)
+        self._settings |= vocabulary(tokenizer, size, architecture.name) | end_settings(ends, stops)
 
     @property
     def nbytes(self) -> int:

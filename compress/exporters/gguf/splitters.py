@@ -8,6 +8,10 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT_2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
@@ -28,6 +32,7 @@ SPLITTERS = {
     "qwen2": [_words("")],
     "qwen35": [_words("", r"\p{L}\p{M}")],
     "tekken": [_cased_words("")],
+    "deepseek-v3": [r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", _DEEPSEEK],
     "gpt-4o": [_cased_words("{1,3}", f"(?i:{_ENDINGS})?")],
 }
 # With these, a word that is in the vocabulary is one token, whatever the merges would make of it.

@@ -14,9 +14,18 @@ from compress.exporters.gguf.splitters import TAKE_WHOLE_WORDS, find_splitter
 from compress.models.source.chat import DEFAULT, templates_of
 
 SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+GEMMA_4 = "gemma4"  # For this architecture, llama.cpp merges pieces in the order of the merges.
+# llama.cpp finds thoughts and tool calls by these, so they must not be hidden as control tokens.
+GEMMA_4_MARKS = {'<|"|>'} | {
+    mark
+    for name in ("channel", "tool_call", "tool_response")
+    for mark in (f"<|{name}>", f"<{name}|>")
+}
 
 
-def vocabulary(tokenizer: PreTrainedTokenizerBase | None, size: int) -> dict[str, Any]:
+def vocabulary(
+    tokenizer: PreTrainedTokenizerBase | None, size: int, architecture: str = "llama"
+) -> dict[str, Any]:
     """The tokenizer's settings. `size` is the embedding's, which may have rows without a token.
 
     Raises:
@@ -41,7 +50,11 @@ def vocabulary(tokenizer: PreTrainedTokenizerBase | None, size: int) -> dict[str
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         fields["scores"] = [-float(ranks.get(token, len(merges))) for token in tokens]
         fields["add_space_prefix"] = tokenizer.tokenize("a")[0].startswith("▁")
-    else:
+    if is_pieces and architecture == GEMMA_4:
+        fields["model"] = GEMMA_4
+        for index in (i for i, token in enumerate(tokens) if token in GEMMA_4_MARKS):
+            kinds[index] = int(TokenType.USER_DEFINED)
+    if fields["model"] != "llama":
         fields["merges"] = [" ".join(pair) for pair in merges]
     for ours, theirs in SPECIAL.items():
         if (index := getattr(tokenizer, f"{ours}_token_id")) is not None and index < size:
