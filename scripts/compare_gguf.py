@@ -95,7 +95,7 @@ class Peer:
 
     def _reading(self, model: Path, text: Path, windows: int) -> list[object]:
         sizes = "-c", WINDOW, "-b", WINDOW, "--chunks", windows, "-t", self._threads
-        return ["-m", model, "-f", text, *sizes, "--no-warmup"]
+        return ["-m", model, "-f", text, *sizes]
 
     def _run(self, tool: str, *flags: object) -> str:
         folder = self._given.programs or self._given.llama_cpp / "build/bin"
