@@ -9,26 +9,55 @@ from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from compress.arch.families import describe
-from compress.arch.spec import Unsupported
+from compress.arch.spec import Attention, LatentAttention, Mixer, Recurrent, Unsupported
 
 
 class KVShape(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int | None
+    sides: int = 2  # Keys and values, or one latent that stands for both.
+
+    @staticmethod
+    def of(mixer: Mixer | None) -> "KVShape | None":
+        """None if the mixer stores nothing for each token."""
+        if isinstance(mixer, LatentAttention):
+            return KVShape(1, mixer.latent_dim + mixer.rope_dim, None, sides=1)
+        if isinstance(mixer, Attention) and mixer.shares is None:
+            return KVShape(mixer.kv_heads, mixer.head_dim, mixer.window)
+        return None
 
 
-def kv_shapes(model: PreTrainedModel) -> list[KVShape]:
-    """The keys that each layer stores. A layer of another kind is counted as attention."""
+def kv_shapes(model: PreTrainedModel) -> list[KVShape | None]:
+    """The keys that each layer stores. Without a description, all layers count as attention."""
     try:
-        return [KVShape(m.kv_heads, m.head_dim, m.window) for m in describe(model).mixers]
+        return list(map(KVShape.of, describe(model).mixers))
     except Unsupported:
         return _shapes_by_config(model.config.get_text_config(decoder=True))
 
 
 def kv_bytes(model: PreTrainedModel, tokens: int, itemsize: int) -> int:
     """The size of an ordinary cache that keeps all of one sequence's tokens."""
-    return 2 * itemsize * tokens * sum(s.kv_heads * s.head_dim for s in kv_shapes(model))
+    shapes = filter(None, kv_shapes(model))
+    return itemsize * tokens * sum(s.sides * s.kv_heads * s.head_dim for s in shapes)
+
+
+def attention_shapes(model: PreTrainedModel) -> list[KVShape]:
+    """The keys that a quantized cache would hold. Raises `Unsupported` if there can be none."""
+    if not keyless_mixers(model):
+        check_stores_keys(model)
+    if not (shapes := list(filter(None, kv_shapes(model)))):
+        raise Unsupported("none of its layers attends")
+    return shapes
+
+
+def keyless_mixers(model: PreTrainedModel) -> dict[int, Recurrent | None]:
+    """The blocks of a described hybrid that don't attend, by their indices."""
+    try:
+        mixers = describe(model).mixers
+    except Unsupported:
+        return {}
+    return {i: mixer for i, mixer in enumerate(mixers) if isinstance(mixer, Recurrent | None)}
 
 
 def check_stores_keys(model: PreTrainedModel) -> None:
@@ -47,7 +76,7 @@ def check_stores_keys(model: PreTrainedModel) -> None:
         raise Unsupported("it has recurrent layers, or others without keys and values of their own")
 
 
-def _shapes_by_config(config: PreTrainedConfig) -> list[KVShape]:
+def _shapes_by_config(config: PreTrainedConfig) -> list[KVShape | None]:
     heads = getattr(config, "num_attention_heads", None) or 1
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads

@@ -4,14 +4,15 @@ h = embedding(tokens) * embedding_gain
 for each block:
     h += after_mixer(mixer(before_mixer(h))) * residual_gain
     h += after_mlp(mlp(before_mlp(h))) * residual_gain
+    h = (h + layer_input(h)) * output_scale
 logits = softcap(head(norm(h)) * logit_scale)
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, Literal
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "relu2"]
 
 
 class Unsupported(Exception):
@@ -25,6 +26,7 @@ class Norm:
     module: str
     eps: float
     offset: float = 0.0
+    parameter: str | None = "weight"  # What the module calls its weight, if it has one.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Rope:
 
     module: str
     layer_type: str | None = None  # Where the module has a table for each type of layer.
+    repeats: bool = True  # Whether the module gives each angle twice, once for each half.
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,94 @@ class Attention:
     key_norm: Norm | None = None
     window: int | None = None
     softcap: float | None = None
+    value_norm: Norm | None = None
+    sinks: str | None = None  # A tensor with each head's score for a key that has no value.
+    # Each head's query is followed by a gate, whose sigmoid multiplies the head's output.
+    has_output_gate: bool = False
+    keys_are_values: bool = False  # Until their norms. There is then no projection for values.
+    shares: int | None = None  # The block whose keys and values it reads. It projects only queries.
+    sees_whole_images: bool = False  # An image's tokens attend to its later ones too.
 
 
 @dataclass(frozen=True)
-class GatedMlp:
-    """down(activation(gate(x)) * up(x))."""
+class LatentAttention:
+    """DeepSeek's attention, in which all heads' keys and values come from one small vector."""
 
-    gate_up: tuple[str, ...]  # One fused projection, or two.
+    query: str  # It gives the queries, or else what `query_norm` and `query_up` make them from.
+    query_norm: Norm | None
+    query_up: str | None
+    latent: str  # It gives the latent, and then the part of the key that is rotated.
+    latent_norm: Norm
+    latent_up: str  # It gives each head's unrotated part of the key, and then its value.
+    out: str
+    heads: int
+    latent_dim: int
+    rope_dim: int
+    value_dim: int
+    scale: float
+    rope: Rope
+    interleaved_rope: bool  # It rotates neighbouring channels, and not the two halves.
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution of each channel by itself, over the last few tokens."""
+
+    module: str
+    channels: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    """LFM2's mixer: out(c * convolution(b * x)), where `inputs` gives b, c and x."""
+
+    inputs: str
+    convolution: Convolution
+    out: str
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A state of [key_dim, value_dim] for each head. Neighbouring heads share their keys."""
+
+    module: str  # It holds `A_log` and `dt_bias`, which say how fast each state decays.
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    """Yang et al. (2024), https://arxiv.org/abs/2412.06464."""
+
+    # They give the queries, keys, values, output gates, write strengths and decays, in this order.
+    inputs: tuple[str, ...]
+    convolution: Convolution
+    recurrence: Recurrence
+    norm: Norm
+    out: str
+    by_key_head: bool = False  # Each projection gives its parts for one key head after another.
+
+
+@dataclass(frozen=True)
+class Mamba2:
+    """Dao and Gu (2024), https://arxiv.org/abs/2405.21060. Its B, C and x are k, q and v."""
+
+    inputs: str  # It gives the output gates, x, B, C and the time steps.
+    convolution: Convolution
+    recurrence: Recurrence
+    norm: Norm
+    out: str
+    step_limits: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class DenseMlp:
+    """down(activation(gate(x)) * up(x)), or down(activation(up(x))) if it has no gate."""
+
+    inputs: tuple[str, ...]  # The gate and then the up projection, which may be fused.
     down: str
     width: int
     activation: Activation
@@ -76,34 +160,82 @@ class Router:
     # Experts are chosen only from the `top_groups` groups whose two best scores are the highest.
     groups: int = 1
     top_groups: int = 1
+    expert_scales: str | None = None  # A tensor that multiplies the chosen experts' weights.
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """gpt-oss's gate, g * sigmoid(alpha * g) * (u + 1), whose g and u alternate and are clamped."""
+
+    alpha: float
+    limit: float
 
 
 @dataclass(frozen=True)
 class Experts:
-    """A mixture of gated MLPs, and perhaps a shared one that every token takes."""
+    """A mixture of MLPs, and perhaps a shared one that every token takes."""
 
     router: Router
     module: str
     count: int
-    activation: Activation
-    shared: GatedMlp | None = None
+    activation: Activation | Clamp
+    shared: DenseMlp | None = None
     shared_gate: str | None = None  # The shared MLP is scaled by this projection's sigmoid.
+    latent: tuple[str, str] | None = None  # Projections to a narrower width for them, and back.
 
 
-Mixer = Attention
-Mlp = GatedMlp | Experts
+@dataclass(frozen=True)
+class SideBySide:
+    """Gemma 4's sum of a dense MLP and a mixture, which have norms of their own."""
+
+    dense: DenseMlp
+    experts: Experts
+    before_dense: Norm
+    after_dense: Norm
+    before_router: Norm  # Its result is divided by the root of its width.
+    before_experts: Norm
+    after_experts: Norm
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """norm(down(activation(gate(h)) * this block's part of the per-layer embedding))."""
+
+    gate: str
+    down: str
+    norm: Norm
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """(embedding(tokens) + norm(projection(h) * projection_gain)) * gain, a part for each block."""
+
+    embedding: str
+    embedding_gain: float
+    projection: str
+    projection_gain: float
+    norm: Norm
+    gain: float
+
+
+Recurrent = GatedDeltaNet | Mamba2 | ShortConv
+Mixer = Attention | LatentAttention | Recurrent
+Mlp = DenseMlp | Experts | SideBySide
 
 
 @dataclass(frozen=True)
 class BlockSpec:
     module: str
-    mixer: Mixer
-    mlp: Mlp
+    mixer: Mixer | None
+    mlp: Mlp | None
     before_mixer: Norm | None = None
     after_mixer: Norm | None = None
     before_mlp: Norm | None = None
     after_mlp: Norm | None = None
     residual_gain: float = 1.0
+    layer_input: LayerInput | None = None
+    output_scale: str | None = None  # A tensor of one number.
 
 
 @dataclass(frozen=True)
@@ -133,19 +265,35 @@ class DecoderSpec:
     embedding_gain: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    per_layer_embedding: PerLayerEmbedding | None = None
     gguf: Gguf | None = None
 
     @property
-    def mixers(self) -> list[Mixer]:
+    def mixers(self) -> list[Mixer | None]:
         return [block.mixer for block in self.blocks]
 
     @property
+    def attentions(self) -> list[Attention]:
+        return [part for part in _parts_of(self) if isinstance(part, Attention)]
+
+    @property
+    def mixtures(self) -> list[Experts]:
+        return [part for part in _parts_of(self) if isinstance(part, Experts)]
+
+    @property
     def norms(self) -> list[Norm]:
-        """Every norm, with those inside the mixers."""
-        parts = [self, *self.blocks, *self.mixers]
-        return [value for part in parts for value in vars(part).values() if isinstance(value, Norm)]
+        return [part for part in _parts_of(self) if isinstance(part, Norm)]
 
     @property
     def ropes(self) -> list[Rope]:
         """The different tables of angles that the blocks take."""
-        return list(dict.fromkeys(mixer.rope for mixer in self.mixers if mixer.rope))
+        return list(dict.fromkeys(part for part in _parts_of(self) if isinstance(part, Rope)))
+
+
+def _parts_of(whole: Any) -> Iterator[Any]:
+    """The description itself, and all that it is made of."""
+    yield whole
+    for value in vars(whole).values():
+        for part in value if isinstance(value, tuple) else (value,):
+            if is_dataclass(part):
+                yield from _parts_of(part)

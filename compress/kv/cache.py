@@ -5,6 +5,7 @@ which store no padding, and the cache only remembers which columns each of them 
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,10 +13,12 @@ import numpy as np
 import torch
 from torch import nn
 from transformers import Cache
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from compress.errors import CompressError
 from compress.kernels.attention import Scoring
+from compress.kv.base import LayerState
+from compress.kv.recurrent import RecurrentState
 from compress.kv.spec import Spec
 from compress.kv.state import LayerPlan, PackedKV
 
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 class Row:
     """One sequence of the batch."""
 
-    layers: list[PackedKV]
+    layers: list[Any]  # A LayerState for each block.
     gaps: list[int] = field(default_factory=list)  # The columns that it did not store.
     position_shift: int = 0  # Added to its positions, once a filter has shortened its prompt.
 
@@ -98,13 +101,49 @@ class CacheLayer(CacheLayerMixin):
         return -1
 
 
-class QuantizedKVCache(Cache):
-    layers: list[CacheLayer]
+class KeylessLayer(LinearAttentionLayer):
+    """A block without attention. It holds a recurrent block's states only during a pass."""
 
+    is_croppable = False
+
+    def __init__(self, index: int, columns: Columns) -> None:
+        super().__init__()
+        self.index, self._columns = index, columns
+
+    def get_seq_length(self) -> int:
+        return self._columns.count()
+
+    @contextmanager
+    def during_pass(self, counts: list[int]) -> Iterator[None]:
+        """`counts` has the number of each sequence's new tokens."""
+        states = [row.layers[self.index] for row in self._columns.rows]
+        is_recurrent = isinstance(states[0], RecurrentState)
+        if is_recurrent and (columns := self._columns.count()):
+            RecurrentState.show(states, self, columns)
+        try:
+            yield
+            for row, (state, count) in enumerate(zip(states, counts, strict=True)):
+                if is_recurrent:
+                    state.read(self, row, state.length + count)
+                else:
+                    state.advance(count)
+        finally:
+            super().__init__()
+
+
+class QuantizedKVCache(Cache):
     def __init__(self, factory: "CacheFactory", spec: Spec, plans: list[LayerPlan]) -> None:
+        """`plans` are for the blocks that attend."""
         self.factory, self.spec = factory, spec
         self.columns = Columns()
-        super().__init__(layers=[CacheLayer(i, plan, self.columns) for i, plan in enumerate(plans)])
+        in_turn = iter(plans)
+        layers = [
+            KeylessLayer(index, self.columns)
+            if index in factory.keyless
+            else CacheLayer(index, next(in_turn), self.columns)
+            for index in range(len(plans) + len(factory.keyless))
+        ]
+        super().__init__(layers=layers)
 
     def __repr__(self) -> str:
         length = self.get_seq_length()
@@ -115,26 +154,37 @@ class QuantizedKVCache(Cache):
         return self.columns.rows
 
     @property
+    def attention_layers(self) -> list[CacheLayer]:
+        return [layer for layer in self.layers if isinstance(layer, CacheLayer)]
+
+    @property
     def nbytes(self) -> int:
         """All that it holds, with scales, tables and spare room. What is shared counts once."""
-        storages = (tensor.untyped_storage() for tensor in self._tensors())
+        states = (state for row in self.rows for state in row.layers)
+        storages = (tensor.untyped_storage() for state in states for tensor in state.tensors())
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    def _tensors(self) -> Iterator[torch.Tensor]:
-        for state in (state for row in self.rows for state in row.layers if state.length):
-            yield from state.store.tensors()
-            yield from state.plan.tables.values()
-            yield from state.plan.policy_tables.values()
+    def new_states(self) -> list[LayerState]:
+        """Empty states for one sequence."""
+        keyless = self.factory.keyless
+        return [
+            keyless[layer.index]() if layer.index in keyless else layer.plan.state(layer.plan)
+            for layer in self.layers
+        ]
 
     def expect(self, sequences: int) -> None:
         """Gives an empty cache its rows, and refuses a batch that a used one can't go on with."""
         if not self.columns.count():
-            plans = [layer.plan for layer in self.layers]
-            self.rows[:] = [Row([plan.state(plan) for plan in plans]) for _ in range(sequences)]
+            self.rows[:] = [Row(self.new_states()) for _ in range(sequences)]
         if sequences != len(self.rows):
             raise CompressError("the cache is from another batch size: make another")
-        if any(row.layers[0].length != row.layers[-1].length for row in self.rows):
+        if any(len({state.length for state in row.layers}) > 1 for row in self.rows):
             raise CompressError("a pass over the cache was interrupted: reset it, or make another")
+
+    def skip(self, past: int, real: np.ndarray) -> None:
+        """Notes the padding among the columns that a pass has added after `past`."""
+        for row, marks in zip(self.rows, real, strict=True):
+            row.gaps += (past + np.flatnonzero(~marks)).tolist()
 
     def stored(self) -> np.ndarray:
         """[sequences, columns]: whether each holds a token."""
@@ -154,8 +204,11 @@ class QuantizedKVCache(Cache):
             self.reset()
         dropped = self.stored()[:, kept:].sum(1).tolist()
         for row, count in zip(self.rows, dropped, strict=True):
-            for state in row.layers:
-                state.check_drop(count)
+            if not all(state.can_return_to(state.length - count) for state in row.layers):
+                raise CompressError(
+                    "a sliding layer has dropped the tokens that this crop needs, "
+                    "or a recurrent one can't take them back"
+                )
         for row, count in zip(self.rows, dropped, strict=True):
             row.gaps = [column for column in row.gaps if column < kept]
             for state in row.layers:

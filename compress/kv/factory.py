@@ -10,20 +10,22 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from compress.arch import Unsupported
-from compress.arch.memory import check_stores_keys, kv_shapes
+from compress.arch.memory import attention_shapes, keyless_mixers
 from compress.errors import CompressError, first_line
 from compress.formats import Tensors
 from compress.kernels.attention import Scoring
 from compress.kernels.cpu.attention import is_served
-from compress.kv.cache import CacheLayer, Columns, QuantizedKVCache
+from compress.kv.base import LayerState
+from compress.kv.cache import CacheLayer, QuantizedKVCache
 from compress.kv.forward import CHUNK_TOKENS, QuantizedForward
+from compress.kv.recurrent import state_without_keys
 from compress.kv.registry import CachedTokens, CacheMethod, CacheQuantizer
 from compress.kv.spec import Spec
 from compress.kv.state import LayerPlan, PackedKV
 
 PROBE_TOKENS = 16
 
-# Takes a layer's index, and what the layer sees of each sample.
+# Takes a layer's index among those that attend, and what the layer sees of each sample.
 Observe = Callable[[int, list[CachedTokens]], None]
 
 
@@ -55,8 +57,17 @@ class CacheFactory:
         self.spec = spec
         self.attention_modules: list[nn.Module] = []
         self._keys: list[torch.Tensor] = []  # One token's, for each layer.
+        self._queries: list[tuple[torch.Tensor, float]] = []  # Their shape, and their scale.
+        self._dtype = model.dtype
         with _refusing(model, spec), torch.no_grad():
             self.plans = _plans(model, spec)
+            mixers = keyless_mixers(model)
+            self.has_recurrent_layers = any(mixers.values())
+            # What makes a state, for each block that has no plan.
+            self.keyless = {
+                index: partial(state_without_keys, mixer, model.dtype, model.device)
+                for index, mixer in mixers.items()
+            }
             self.forward = QuantizedForward.of(model.get_decoder())
             ids = random_tokens(model)
             self._observe(ids, partial(self._prepare_without_text, calibration))
@@ -82,6 +93,18 @@ class CacheFactory:
     @property
     def keeps_every_token(self) -> bool:
         return self.spec.policy is None and not any(plan.window for plan in self.plans)
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether a method needs prompts to go through the modules."""
+        hooks = (CacheMethod.rewrite, CacheMethod.during)
+        return any((type(m).rewrite, type(m).during) != hooks for m in self.spec.methods.values())
+
+    def start(self, states: list[LayerState]) -> None:
+        """Prepares one sequence's empty states for the native step."""
+        packed = [state for state in states if isinstance(state, PackedKV)]
+        for state, keys, (queries, scale) in zip(packed, self._keys, self._queries, strict=True):
+            state.start(queries, keys.transpose(0, 1), scale)
 
     def bytes_per_token(self) -> float:
         """What a packed token takes, as one page of each layer shows. Eviction is not counted."""
@@ -113,6 +136,8 @@ class CacheFactory:
         assert samples[0].module is not None
         self.attention_modules.append(samples[0].module)
         self._keys.append(samples[0].keys[:, :1].clone())
+        queries = samples[0].queries.flatten(0, 1)[:, :0].transpose(0, 1)
+        self._queries.append((queries.to(self._dtype, copy=True), samples[0].scale))
         for role, method, tables in _roles(self.plans[index]):
             if not method.calibrated or stored is not None:
                 tables |= method.prepare(samples)
@@ -131,23 +156,19 @@ class CacheFactory:
         exact = CacheQuantizer(window=ids.shape[1], step=1)
         plans = [LayerPlan(plan.window, exact, PackedKV) for plan in self.plans]
         cache = QuantizedKVCache(self, Spec(exact, None), plans)
-        cache.layers = [
-            _ObservedLayer(index, plan, cache.columns, observe, frequencies)
-            for index, plan in enumerate(plans)
-        ]
+        for number, layer in enumerate(cache.attention_layers):
+            cache.layers[layer.index] = _ObservedLayer(layer, partial(observe, number), frequencies)
         self.forward(input_ids=ids, cache=cache)
 
 
 class _ObservedLayer(CacheLayer):
     def __init__(
         self,
-        index: int,
-        plan: LayerPlan,
-        columns: Columns,
-        observe: Observe,
+        layer: CacheLayer,
+        observe: Callable[[list[CachedTokens]], None],
         frequencies: torch.Tensor | None,
     ) -> None:
-        super().__init__(index, plan, columns)
+        super().__init__(layer.index, layer.plan, layer._columns)
         self._observe, self._frequencies = observe, frequencies
 
     def attend(
@@ -168,7 +189,7 @@ class _ObservedLayer(CacheLayer):
             )
             for queries, keys, values in zip(*(x.transpose(1, 2) for x in (q, k, v)), strict=True)
         ]
-        self._observe(self.index, samples)
+        self._observe(samples)
         sequences = zip(q, k, v, strict=True)
         outputs = [PackedKV(self.plan).attend(module, *qkv, scoring, 0) for qkv in sequences]
         return torch.stack(outputs).to(q.dtype)
@@ -188,8 +209,7 @@ def _refusing(model: PreTrainedModel, spec: Spec) -> Iterator[None]:
 
 
 def _plans(model: PreTrainedModel, spec: Spec) -> list[LayerPlan]:
-    check_stores_keys(model)
-    plans = [LayerPlan(shape.window, spec.quantizer, PackedKV) for shape in kv_shapes(model)]
+    plans = [LayerPlan(shape.window, spec.quantizer, PackedKV) for shape in attention_shapes(model)]
     for method in spec.methods.values():
         plans = method.fit(plans, model.get_decoder())
     return plans

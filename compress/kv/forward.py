@@ -14,7 +14,7 @@ from torch import nn
 
 from compress.errors import CompressError
 from compress.kv.attention import packed_attention
-from compress.kv.cache import QuantizedKVCache
+from compress.kv.cache import KeylessLayer, QuantizedKVCache
 
 # A prompt attends exactly within a chunk, and to the packed form of earlier chunks.
 CHUNK_TOKENS = 1024
@@ -40,7 +40,16 @@ class Inputs:
         """The positions that were given, or else those that follow `past` columns."""
         device, (sequences, count) = next(iter(self.per_token.values())).device, self.real.shape
         counted = torch.arange(past, past + count, device=device).expand(sequences, count)
-        return self.per_token.get("position_ids", counted)
+        if (given := self.per_token.get("position_ids", counted)).ndim > 2:
+            raise CompressError("this KV cache can't take the positions of images: use another")
+        return given
+
+    def as_arguments(self) -> dict[str, torch.Tensor]:
+        """The tensors for each token, where positions with several axes have those first again."""
+        positions = self.per_token.get("position_ids")
+        if positions is None or positions.ndim == 2:
+            return self.per_token
+        return self.per_token | {"position_ids": positions.movedim(-1, 0)}
 
 
 class QuantizedForward:
@@ -96,13 +105,15 @@ class QuantizedForward:
         with ExitStack() as hooks:
             for method in cache.spec.methods.values():
                 hooks.enter_context(method.during(inputs, cache))
+            for layer in cache.layers:
+                if isinstance(layer, KeylessLayer):
+                    hooks.enter_context(layer.during_pass(inputs.real.sum(1).tolist()))
             columns.real, columns.to_come = inputs.real, to_come
             try:
-                return self._forward(**inputs.per_token, **others)
+                return self._forward(**inputs.as_arguments(), **others)
             finally:
                 columns.real = None
-                for row, real in zip(columns.rows, inputs.real, strict=True):
-                    row.gaps += (past + np.flatnonzero(~real)).tolist()
+                cache.skip(past, inputs.real)
 
 
 def chunks(inputs: Inputs) -> Iterator[tuple[Inputs, list[int]]]:
@@ -126,8 +137,11 @@ def _read_inputs(arguments: dict[str, Any], cache: QuantizedKVCache) -> Inputs:
             f"a quantized KV cache needs an attention mask of shape {list(shape)}, or none"
         )
     per_token = {name: given.pop(name) for name in _PER_TOKEN if name in given}
-    if "position_ids" in per_token:
-        per_token["position_ids"] = per_token["position_ids"].expand(sequences, count)
+    if (positions := per_token.get("position_ids")) is not None:
+        axes = (positions[-3:] if positions.ndim == 3 else positions[None]).expand(
+            -1, sequences, count
+        )
+        per_token["position_ids"] = axes[0] if (axes == axes[0]).all() else axes.movedim(0, -1)
     if mask is None:
         return Inputs(per_token, given, np.ones((sequences, count), bool))
     return Inputs(per_token, given, mask[:, -count:].cpu().numpy() != 0)

@@ -5,18 +5,19 @@ New tokens are stored exactly, in 16 bits. Every `step` tokens, those older than
 own tokens, so it is packed alike whether it runs alone or in a batch.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from compress.errors import CompressError
 from compress.formats import Tensors
 from compress.formats.cache import Pages, Store
 from compress.kernels import prepare_attention
 from compress.kernels.attention import Attention, Scoring
 from compress.kernels.cpu.extension import return_freed_memory
+from compress.kv.base import LayerState
 from compress.kv.pages import RowsByHead, new_pages
 from compress.kv.registry import CachedTokens, CachePolicy, CacheQuantizer
 
@@ -40,15 +41,16 @@ class LayerPlan:
         return self
 
 
-class PackedKV:
-    """The runtime's `LayerState` for a quantized cache. Its first tokens come through `attend`."""
+class PackedKV(LayerState):
+    """Its first tokens come through `attend`, or through the native step after `start`."""
 
     store: Store
 
     def __init__(self, plan: LayerPlan) -> None:
+        super().__init__()
         self.plan = plan
-        self.length = 0
-        self._until_packing = 0
+        self.to_come = 0  # The prompt's tokens in later chunks, which a policy's budget goes by.
+        self._until_packing = self._expected = 0
         self._kernel: Attention | None = None
         self._scale = 1.0
 
@@ -61,16 +63,13 @@ class PackedKV:
         scoring: Scoring,
         to_come: int,
     ) -> torch.Tensor:
-        """Adds tokens, and attends. The tensors and the result are [tokens, heads, width].
-
-        `to_come` counts the prompt's tokens in later chunks, which a policy's budget goes by.
-        """
-        self._scale = scoring.scale
+        """Adds tokens, and attends. The tensors and the result are [tokens, heads, width]."""
+        self.to_come = to_come
         if not self.length:
-            self._start(q, k)
+            self.start(q, k, scoring.scale)
         self.reserve(len(q))
         out = self.kernel(q, k, v, self.length, scoring)
-        self.advance(len(q), to_come)
+        self.advance(len(q))
         return out
 
     @property
@@ -95,28 +94,31 @@ class PackedKV:
         """Packing can't be undone, and neither can a change to the ring of queries."""
         return 0 if self.plan.kept_queries else max(0, self._until_packing - 1)
 
-    def reserve(self, tokens: int) -> None:
+    def expect(self, tokens: int) -> None:
+        """Nothing is packed until they have all come, so they attend to each other exactly."""
+        self.reserve(tokens)
+        self._expected = self.length + tokens
+
+    def reserve(self, tokens: int, guesses: int = 0) -> None:
         needed = self.length - self.store.packed + tokens
         if needed > self.store.exact.shape[2]:
             self.store = replace(self.store, exact=self._with_room(self.exact_rows, needed))
 
-    def advance(self, tokens: int, to_come: int = 0) -> None:
+    def advance(self, tokens: int) -> None:
         self.length += tokens
         self._until_packing -= tokens
-        if self._until_packing <= 0:
-            self._pack(self.length + to_come)
+        if self._until_packing <= 0 and self.length >= self._expected:
+            self._pack(self.length + self.to_come)
             self._until_packing = self.plan.quantizer.step
 
-    def check_drop(self, tokens: int) -> None:
-        """Raises an error if the tokens that would remain need some that are gone."""
-        window, length = self.plan.window, self.length - tokens
+    def can_return_to(self, length: int) -> bool:
+        window = self.plan.window
         if window is None or not 0 < length < self.store.packed or not self.store.pages:
-            return
-        if self.store.pages[0].first > max(0, length - window + 1):
-            raise CompressError("a sliding layer has dropped the tokens that this crop needs")
+            return True
+        return self.store.pages[0].first <= max(0, length - window + 1)
 
     def drop(self, tokens: int) -> None:
-        self.length -= tokens
+        self.length, self._expected = self.length - tokens, 0
         self._until_packing = min(self.plan.quantizer.step, self._until_packing + tokens)
         if not self.length:
             self._until_packing = 0
@@ -125,8 +127,8 @@ class PackedKV:
             remaining = tuple(page for page in pages if page.starts[-1])
             self.store = replace(self.store, pages=remaining, packed=self.length)
 
-    def copy(self) -> "PackedKV":
-        """A state that goes on apart from this one. They share their pages, which never change."""
+    def copy(self) -> Self:
+        """The two share their pages, which never change."""
         twin = type(self)(self.plan)
         vars(twin).update(self.__getstate__())
         if self.length:
@@ -134,7 +136,7 @@ class PackedKV:
             twin.store = replace(self.store, exact=self.store.exact.clone(), queries=queries)
         return twin
 
-    def copy_from(self, other: "PackedKV", tokens: int) -> None:
+    def copy_from(self, other: Self, tokens: int) -> None:
         vars(self).update(vars(other.copy()))
         self.drop(other.length - tokens)
 
@@ -150,7 +152,14 @@ class PackedKV:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kernel": None}
 
-    def _start(self, q: torch.Tensor, k: torch.Tensor) -> None:
+    def tensors(self) -> Iterator[torch.Tensor]:
+        if self.length:
+            yield from self.store.tensors()
+            yield from (*self.plan.tables.values(), *self.plan.policy_tables.values())
+
+    def start(self, q: torch.Tensor, k: torch.Tensor, scale: float) -> None:
+        """Makes an empty store for queries and keys like these."""
+        self._scale = scale
         _, kv_heads, width = k.shape
         dtype = torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float16
         queries = None

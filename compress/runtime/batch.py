@@ -2,11 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
+
+from compress.runtime.media import Embedded
+
+MOST_MARKS = 3
 
 
 @dataclass(eq=False)
@@ -18,20 +22,39 @@ class Sequence:
     length: int = 0  # The tokens that the layers have read.
     position_shift: int = 0  # A token's position, less the tokens that are stored before it.
     rope_length: int = 0  # The length of text that a RoPE which depends on it scales for.
+    marks: list[int] = field(default_factory=list)  # Lengths that all layers can return to.
 
     @property
     def position(self) -> int:
         """The position of the next token to be read."""
         return int(self.layers[0].length) + self.position_shift
 
-    def reserve(self, tokens: int) -> None:
+    def expect(self, tokens: int) -> None:
         for layer in self.layers:
-            layer.reserve(tokens)
+            layer.expect(tokens)
+
+    def reserve(self, tokens: int, guesses: int = 0) -> None:
+        for layer in self.layers:
+            layer.reserve(tokens, guesses)
 
     def advance(self, tokens: int) -> None:
         for layer in self.layers:
             layer.advance(tokens)
         self.length += tokens
+
+    def mark(self) -> None:
+        """The first mark stays, since it is the likeliest to be shared, as a system prompt is."""
+        self.marks = self.marks[:1] + self.marks[1:][2 - MOST_MARKS :]
+        for layer in self.layers:
+            layer.mark(self.marks)
+        self.marks.append(self.length)
+
+    def nearest(self, length: int) -> int:
+        """The most tokens, up to `length`, that it can be rewound to."""
+        back = self.length - length
+        if all(layer.can_return_to(layer.length - back) for layer in self.layers):
+            return length
+        return max((mark for mark in self.marks if mark <= length), default=0)
 
     def rewind(self, length: int) -> None:
         """Makes the layers forget all but the first `length` tokens."""
@@ -39,6 +62,7 @@ class Sequence:
             for layer in self.layers:
                 layer.drop(self.length - length if length else layer.length)
             self.length = length
+            self.marks = [mark for mark in self.marks if mark <= length]
 
 
 class Entry(NamedTuple):
@@ -47,6 +71,21 @@ class Entry(NamedTuple):
     sequence: Sequence
     tokens: list[int]  # The new tokens, which follow those that it has read.
     logits: int = 1  # The number of last tokens whose logits are wanted.
+    guesses: int = 0  # The number of last tokens that may be taken back.
+    embedded: Embedded | None = None  # What stands for the tokens, if not their own embeddings.
+
+    @property
+    def is_image(self) -> bool:
+        marks = self.embedded and self.embedded.is_image
+        return marks is not None and bool(marks[0])
+
+    def part(self, start: int, stop: int) -> "Entry":
+        def among(last: int) -> int:
+            return max(0, stop - max(start, len(self.tokens) - last))
+
+        embedded = self.embedded and self.embedded.part(slice(start, stop))
+        tokens = self.tokens[start:stop]
+        return Entry(self.sequence, tokens, among(self.logits), among(self.guesses), embedded)
 
 
 # Entries may have any numbers of tokens, so there is no padding and no mask.
@@ -62,7 +101,8 @@ class Backend(ABC):
     prompt_tokens: int | None = None
     reuses_prefixes = True  # Whether a prompt may start from the states of an earlier one.
     has_exact_prefixes = True  # Whether such a prompt gets the same logits as a fresh one.
-    can_rewind = True  # Whether a sequence can forget some of its tokens, and not only all.
+    can_rewind = True  # Whether a sequence can forget guessed tokens.
+    needs_marks = False  # Whether it can go further back only to its marks.
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
@@ -90,19 +130,28 @@ def split_step(
 
 
 def chunks(batch: Batch, size: int) -> Iterator[Batch]:
-    """The same tokens in the same order, as batches of at most `size` tokens."""
+    """The same tokens in the same order, as batches of `size` tokens or one whole image."""
     chunk: Batch = []
     room = size
-    for sequence, tokens, logits in batch:
-        start = 0
-        while start < len(tokens):
-            stop = min(len(tokens), start + room)
-            wanted = max(0, stop - max(start, len(tokens) - logits))
-            chunk.append(Entry(sequence, tokens[start:stop], wanted))
+    for entry in batch:
+        start, count = 0, len(entry.tokens)
+        while start < count:
+            stop = _end_of_part(entry, start, room)
+            chunk.append(entry if stop - start == count else entry.part(start, stop))
             room -= stop - start
             start = stop
-            if not room:
+            if room <= 0 or stop < count:
                 yield chunk
                 chunk, room = [], size
     if chunk:
         yield chunk
+
+
+def _end_of_part(entry: Entry, start: int, room: int) -> int:
+    stop = len(entry.tokens)
+    if entry.embedded and (marks := entry.embedded.is_image) is not None:
+        changes = (marks[start:] != marks[start]).nonzero()
+        stop = start + int(changes[0]) if len(changes) else stop
+        if marks[start]:
+            return stop
+    return min(stop, start + room)

@@ -19,7 +19,7 @@ from compress.kv.forward import QuantizedForward
 from compress.runtime.flash_svd import Streamed
 
 # The packages whose code a stock model runs, or is decorated with.
-STOCK = {"torch", "transformers", "compress", "kernels", "huggingface_hub"}
+STOCK = {"torch", "transformers", "compress", "kernels", "huggingface_hub", "accelerate"}
 STOCK |= {"builtins", "math", "typing", "collections", "contextlib", "dataclasses", "functools"}
 FUNCTIONALS = ("linear", "embedding", "silu", "gelu", "softmax", "scaled_dot_product_attention")
 
@@ -28,10 +28,11 @@ def check_unpatched(model: PreTrainedModel) -> None:
     """Raises `Unsupported` if calling the model would run any code but its family's own."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("there are global module hooks")
+    skipped = set(_skipped_modules(model))
     for name, module in model.named_modules():
-        if reason := _disturbance(module):
+        if module in skipped and (reason := _disturbance(module)):
             raise Unsupported(f"{name or 'the model'} {reason}")
-    for name, function in _code(model, {type(module) for module in model.modules()}):
+    for name, function in _code(model, set(map(type, skipped))):
         if not _is_stock(function):
             raise Unsupported(f"{name} is patched")
 
@@ -44,22 +45,24 @@ class Fingerprint:
         self._objects: list[Any] = [vars(model).get("forward"), model.training]
         self._objects += torch_module._global_forward_hooks.values()
         self._objects += torch_module._global_forward_pre_hooks.values()
-        settings = vars(model.config).items()
+        settings = (vars(model.config) | vars(model.config.get_text_config())).items()
         self._values: list[Any] = [repr(v) for name, v in settings if name != "quantization_config"]
         vectors: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
-        modules: list[Any] = [model]
-        for module in modules:  # Twice as quick as `modules()`.
-            modules += [child for child in module._modules.values() if child is not None]
-            if module is not model:
-                self._objects += vars(module).values()
+        modules = _skipped_modules(model)
+        for module in modules:
+            if module is not model:  # Qwen's wrappers note the positions of each call.
+                self._objects += (x for name, x in vars(module).items() if name != "rope_deltas")
             if module._forward_hooks or module._forward_pre_hooks:
                 self._values += (*module._forward_hooks, *module._forward_pre_hooks)
             for tensor in (*module._parameters.values(), *module._buffers.values()):
                 if tensor is None or not tensor.is_floating_point() or not tensor.numel():
                     continue
                 self._values += (tensor.data_ptr(), tensor.dtype, tensor.shape)
-                if tensor.ndim <= 1 and not tensor.is_meta:  # A backend has copies of these.
-                    vectors[tensor.device].append(tensor if tensor.ndim else tensor[None])
+                # A backend has copies of these, and of a few matrices too large to compare.
+                if (tensor.ndim <= 1 or isinstance(module, nn.Conv1d)) and not tensor.is_meta:
+                    vectors[tensor.device].append(tensor.flatten())
+                elif not tensor.is_inference():
+                    self._values.append(tensor._version)
         classes = dict.fromkeys(map(type, modules))
         self._objects += (*modules[1:], *map(type, modules))
         self._objects += (function for _, function in _code(model, classes))
@@ -73,6 +76,15 @@ class Fingerprint:
             and all(map(is_, self._objects, other._objects))
             and self._values == other._values
         )
+
+
+def _skipped_modules(model: PreTrainedModel) -> list[Any]:
+    """All but the towers of a vision-language model, which are still called."""
+    decoder, modules = model.get_decoder(), [model]
+    for module in modules:  # Twice as quick as `modules()`.
+        children = [child for child in module._modules.values() if child is not None]
+        modules += [decoder] if module is not model and decoder in children else children
+    return modules
 
 
 def _disturbance(module: nn.Module) -> str | None:

@@ -30,6 +30,7 @@ class CpuBackend(NativeBackend):
         if native is None:
             raise Unsupported("the CPU kernels were not built")
         super().__init__(model, spec, native)
+        self.width = self.kernels[spec.embedding].format.columns
 
     def matrix_for(self, kernel: Kernel) -> Any:
         if not isinstance(kernel, NativeKernel):
@@ -40,30 +41,57 @@ class CpuBackend(NativeBackend):
         return tensor.detach().float().contiguous().numpy()
 
     def step(self, batch: Batch) -> torch.Tensor:
-        for sequence, tokens, _ in batch:
-            sequence.reserve(len(tokens))
+        for sequence, tokens, *_ in batch:
+            sequence.expect(len(tokens))
             sequence.rope_length = max(sequence.rope_length, sequence.position + len(tokens))
         logits = np.empty((sum(entry.logits for entry in batch), self.vocabulary), np.float32)
         first = 0
         for chunk in chunks(batch, CHUNK_TOKENS):
-            ids = np.array([token for entry in chunk for token in entry.tokens], np.int64)
             stop = first + sum(entry.logits for entry in chunk)
-            rotations, threads = self.rotary(chunk).numpy(), torch.get_num_threads()
-            self.decoder.step(native_entries(chunk), rotations, ids, logits[first:stop], threads)
-            for entry in chunk:
-                entry.sequence.advance(len(entry.tokens))
+            self.step_chunk(chunk, logits[first:stop])
             first = stop
         return self.finish(torch.from_numpy(logits))
 
+    def step_chunk(self, chunk: Batch, logits: np.ndarray) -> np.ndarray:
+        """Fills in the head's outputs, and returns the hidden states that they were made from."""
+        ids = np.array([token for entry in chunk for token in entry.tokens], np.int64)
+        hidden = np.empty((len(ids), self.width), np.float32)
+        layer_embeddings = additions = layer_inputs = None
+        if chunk[0].embedded is None:  # Entries of one batch are all embedded, or none is.
+            self.decoder.embed(ids, hidden)
+        else:
+            given, _, layer_embeddings, additions, _ = _joined([e.embedded for e in chunk])
+            hidden[:] = given.numpy()
+        if self.spec.per_layer_embedding:
+            tensors = map(torch.from_numpy, (ids, hidden))
+            layer_inputs = self.layer_inputs(*tensors, layer_embeddings)
+        for entry in chunk:
+            entry.sequence.reserve(len(entry.tokens), entry.guesses)
+        per_token = map(as_array, (self.rotary(chunk), layer_inputs, additions))
+        threads = torch.get_num_threads()
+        self.decoder.step(native_entries(chunk), hidden, *per_token, logits, threads)
+        for entry in chunk:
+            entry.sequence.advance(len(entry.tokens))
+        return hidden[: len(logits)]
 
-def native_entries(batch: Batch) -> list[tuple[list[Any], int, int, int]]:
-    """Each entry's caches, its tokens so far, its new tokens and its logits."""
+
+def native_entries(batch: Batch) -> list[tuple[list[Any], int, int, int, bool]]:
+    """Each entry's states, its tokens so far, its new tokens, its logits and if it is an image."""
     return [
         (
-            [layer.native for layer in sequence.layers],
-            sequence.layers[0].length,
-            len(tokens),
-            logits,
+            [layer.native for layer in entry.sequence.layers],
+            entry.sequence.layers[0].length,
+            len(entry.tokens),
+            entry.logits,
+            entry.is_image,
         )
-        for sequence, tokens, logits in batch
+        for entry in batch
     ]
+
+
+def as_array(tensor: torch.Tensor | None) -> np.ndarray | None:
+    return None if tensor is None else tensor.numpy()
+
+
+def _joined(parts: list[Any]) -> list[Any]:
+    return [None if x[0] is None else torch.cat(x).detach() for x in zip(*parts, strict=True)]

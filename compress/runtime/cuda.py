@@ -14,9 +14,12 @@ from compress.arch import DecoderSpec, Unsupported
 from compress.formats import Dense
 from compress.kernels import Kernel
 from compress.kernels.triton import decoder
+from compress.kv.base import LayerState
+from compress.kv.recurrent import RecurrentState
 from compress.runtime.batch import Batch, Entry, split_step
-from compress.runtime.dynamic_cache import write_cache
+from compress.runtime.dynamic_cache import read_new_tokens, write_cache
 from compress.runtime.native import NativeBackend
+from compress.runtime.state import DenseKV
 
 
 @dataclass
@@ -53,25 +56,31 @@ class CudaBackend(NativeBackend):
         for entry in batch:  # On a GPU, a bad index would end the whole process's use of it.
             if not 0 <= min(entry.tokens) <= max(entry.tokens) < self.decoder.embedding.format.rows:
                 raise IndexError("token id out of range")
-        return split_step(
-            batch, lambda entry: len(entry.tokens) <= self.longest_step, self._decode, self._prefill
-        )
+        return split_step(batch, self._is_decoding, self._decode, self._prefill)
+
+    def _is_decoding(self, entry: Entry) -> bool:
+        """The modules would leave a recurrent layer no state for each guess."""
+        return len(entry.tokens) <= self.longest_step or entry.guesses > 0
 
     def _decode(self, batch: Batch) -> torch.Tensor:
         """Each token is a row of the step, which attends to its sequence's cache up to itself."""
-        rows: list[list[int]] = []
+        rows: list[list[tuple[int, int, int]]] = []
         wanted: list[int] = []
-        for sequence, tokens, count in batch:
-            sequence.reserve(len(tokens))
-            first = sequence.layers[0]
-            addresses = [layer.buffer.data_ptr() for layer in sequence.layers]
-            for index, token in enumerate(tokens):
-                rows.append([token, first.length + index, first.capacity, *addresses])
+        for sequence, tokens, count, guesses, _ in batch:
+            sequence.reserve(len(tokens), guesses)
+            by_layer = [_table_entries(state, len(tokens)) for state in sequence.layers]
+            rows += map(list, zip(*by_layer, strict=True))
             wanted += range(len(rows) - count, len(rows))
-        table = torch.tensor(rows, device=self.device)
+        ids = torch.tensor([token for entry in batch for token in entry.tokens], device=self.device)
         # Some formats can't be looked up in a graph.
-        embedded = self.decoder.embedding.decoded_rows(table[:, 0]).contiguous()
-        inputs = decoder.Step(embedded, self.rotary(batch), table[:, 1:].contiguous(), self.dtype)
+        embedded = self.decoder.embedding.decoded_rows(ids).contiguous()
+        layer_inputs = embedded[:, :0]
+        if self.spec.per_layer_embedding:
+            layer_inputs = self.layer_inputs(
+                ids, (embedded * self.spec.embedding_gain).to(self.dtype)
+            )
+        table = torch.tensor(rows, device=self.device)
+        inputs = decoder.Step(embedded, self.rotary(batch), layer_inputs, table, self.dtype)
         with self._lock, torch.cuda.device(self.device):
             torch.cuda.current_stream().wait_stream(self._last_stream)
             self._last_stream = torch.cuda.current_stream()
@@ -79,7 +88,7 @@ class CudaBackend(NativeBackend):
             if len(wanted) < len(rows):
                 logits = logits[torch.tensor(wanted, dtype=torch.long, device=self.device)]
             logits = logits.to(torch.float32, copy=True)
-        for sequence, tokens, _ in batch:
+        for sequence, tokens, *_ in batch:
             sequence.advance(len(tokens))
         return self.finish(logits)
 
@@ -91,26 +100,27 @@ class CudaBackend(NativeBackend):
             return self.decoder.step(inputs)
         graph.inputs.copy_(inputs)
         if graph.captured is None or graph.logits is None:
-            graph.captured, graph.logits = self._capture(graph.inputs)
+            return self._capture(graph)
         graph.captured.replay()
         return graph.logits
 
-    def _capture(self, inputs: decoder.Step) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
-        graph = torch.cuda.CUDAGraph()
+    def _capture(self, graph: _Graph) -> torch.Tensor:
+        """Takes the step once, which gives cuBLAS its workspace for the stream, and records it."""
+        captured = torch.cuda.CUDAGraph()
         self._capturing.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._capturing):
-            # A step can be repeated. This one gives cuBLAS its workspace for the stream.
-            self.decoder.step(inputs)
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            logits: torch.Tensor = self.decoder.step(graph.inputs)
+            captured.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
-                logits = self.decoder.step(inputs)
+                graph.logits = self.decoder.step(graph.inputs)
             finally:
-                graph.capture_end()
+                captured.capture_end()
         torch.cuda.current_stream().wait_stream(self._capturing)
-        return graph, logits
+        graph.captured = captured
+        return logits
 
     def _prefill(self, entry: Entry) -> torch.Tensor:
-        sequence, tokens, count = entry
+        sequence, tokens, count, *_ = entry
         cache, position = DynamicCache(), sequence.position
         write_cache(cache, [sequence], None)
         logits = self.model(
@@ -120,7 +130,17 @@ class CudaBackend(NativeBackend):
             logits_to_keep=max(1, count),
             cache=cache,
         ).logits
-        for state, layer in zip(sequence.layers, cache.layers, strict=True):
-            state.append(layer.keys[0, :, state.length :], layer.values[0, :, state.length :])
-        sequence.length += len(tokens)
+        read_new_tokens(cache, sequence, len(tokens))
         return logits[0, :count].float()
+
+
+def _table_entries(state: LayerState, tokens: int) -> list[tuple[int, int, int]]:
+    """What the kernels are told of one layer's state, for each of a sequence's rows."""
+    if isinstance(state, DenseKV):
+        address, place = state.buffer.data_ptr(), state.length - state.first
+        return [(address, state.capacity, place + row) for row in range(tokens)]
+    if not isinstance(state, RecurrentState):
+        return [(0, 0, 0)] * tokens
+    unkept = [state.after[0]] * (tokens - len(state.after))
+    path = [each.data_ptr() for each in (state.current, *unkept, *state.after)]
+    return [(path[row], path[row + 1], 0 if row else tokens) for row in range(tokens)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, PreTrainedModel
 
+from compress.kv.base import LayerState
 from compress.runtime.batch import Backend, Batch, Sequence
 
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
@@ -50,18 +51,19 @@ class _Group:
     outputs: Any = None
 
 
-class EagerState:
+class EagerState(LayerState):
     """Stands for all layers of a sequence at once."""
 
     def __init__(self, group: _Group, is_croppable: bool) -> None:
-        self.group, self.length = group, 0
-        self.undoable = math.inf if is_croppable else 0
+        super().__init__()
+        self.group, self._is_croppable = group, is_croppable
 
-    def reserve(self, tokens: int) -> None:
-        """Does nothing, since the cache grows by itself."""
+    @property
+    def undoable(self) -> float:
+        return math.inf if self._is_croppable else 0
 
-    def advance(self, tokens: int) -> None:
-        self.length += tokens
+    def can_return_to(self, length: int) -> bool:
+        return self._is_croppable or length in (0, self.length)
 
     def drop(self, tokens: int) -> None:
         self.length -= tokens

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from compress.arch import FAMILIES, Unsupported, describe
+from compress.arch import Unsupported, describe, is_listed
 from compress.arch.memory import check_stores_keys
 from compress.display import log
 from compress.errors import first_line
@@ -74,11 +74,11 @@ def why_not_covered(config: PreTrainedConfig, formats: Mapping[str, Format]) -> 
     """Why a checkpoint would run eagerly on a CPU, as far as its config and formats tell."""
     if cpu.native is None:
         return "the CPU kernels were not built"
-    if config.model_type not in FAMILIES:
+    if not is_listed(config):
         return _no_description(config)
     try:
         with torch.device("meta"):
-            describe(AutoModelForCausalLM.from_config(config))
+            describe(AutoModelForCausalLM.from_config(config.get_text_config()))
     except Unsupported as reason:
         return str(reason)
     for name, format in formats.items():
@@ -88,7 +88,7 @@ def why_not_covered(config: PreTrainedConfig, formats: Mapping[str, Format]) -> 
 
 
 def _build(model: PreTrainedModel) -> NativeBackend:
-    if model.config.model_type not in FAMILIES:  # A wrapper may do more than its language model.
+    if not is_listed(model.config):
         raise Unsupported(_no_description(model.config))
     check_unpatched(model)
     spec = describe(model)

@@ -17,7 +17,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from compress.arch import Unsupported, describe
-from compress.arch.spec import Attention, GatedMlp
+from compress.arch.spec import Attention, DenseMlp, Mixer
 from compress.errors import CompressError
 from compress.formats import Pivoted
 from compress.kernels.base import NodeKernel
@@ -38,14 +38,18 @@ def stream(model: PreTrainedModel) -> None:
         raise CompressError(f"the model can't be streamed, because {reason}") from None
     for block in spec.blocks:
         layer = model.get_submodule(block.module)
-        if isinstance(block.mlp, GatedMlp):
+        if isinstance(block.mlp, DenseMlp) and hasattr(layer, "mlp"):
             layer.mlp.forward = StreamedMlp(layer.mlp, vars(layer.mlp).get("forward"))
         if _can_stream(model, block.mixer) and "forward" not in vars(layer.self_attn):
             layer.self_attn.forward = StreamedAttention(layer.self_attn)
 
 
-def _can_stream(model: PreTrainedModel, attention: Attention) -> bool:
+def _can_stream(model: PreTrainedModel, attention: Mixer | None) -> bool:
     """It takes three projections, RoPE, and norms of single heads or none."""
+    if not isinstance(attention, Attention) or not attention.out.endswith("self_attn.o_proj"):
+        return False
+    if attention.sinks or attention.has_output_gate or attention.value_norm:
+        return False
     norm = attention.query_norm
     is_per_head = not norm or len(model.get_submodule(norm.module).weight) == attention.head_dim
     return len(attention.qkv) == 3 and attention.rope is not None and is_per_head

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from transformers import (
-    DynamicCache,
     EosTokenCriteria,
     GenerationConfig,
     LogitsProcessorList,
@@ -22,21 +21,18 @@ from transformers import (
     StoppingCriteriaList,
 )
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, GenerationMode
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from compress.arch import FAMILIES
+from compress.arch import is_listed
 from compress.arch.rope import steady_length
 from compress.errors import CompressError
-from compress.kernels.cpu.attention import TILED_FROM
 from compress.kernels.cpu.extension import HUGE_PAGE, on_huge_pages
 from compress.kv import CacheFactory, QuantizedKVCache
 from compress.models.source.config import longest_prompt
 from compress.models.source.kinds import continues_text
-from compress.runtime.batch import Entry, Sequence
-from compress.runtime.dynamic_cache import is_plain, read_cache, write_cache
+from compress.runtime.dynamic_cache import write_cache
 from compress.runtime.engine import Engine
+from compress.runtime.forward import NativeForward, real_columns, text_positions
 from compress.runtime.native import NativeBackend
-from compress.runtime.quantized import steps_natively
 from compress.runtime.sampling import choose
 from compress.runtime.scheduler import Request, Scheduler
 from compress.runtime.speculative import DraftProposer
@@ -44,14 +40,6 @@ from compress.runtime.speculative import DraftProposer
 # Gives the factory of the cache that `generate` uses when it is given none.
 DefaultCache = Callable[[PreTrainedModel], CacheFactory]
 
-_UNDERSTOOD = {
-    "input_ids",
-    "attention_mask",
-    "position_ids",
-    "logits_to_keep",
-    "use_cache",
-    "cache",
-}
 # transformers doesn't hand these on to a custom loop.
 _NOT_FOR_OUR_LOOP = ("assistant_model", "custom_generate", "synced_gpus", "tokenizer")
 
@@ -59,7 +47,7 @@ _NOT_FOR_OUR_LOOP = ("assistant_model", "custom_generate", "synced_gpus", "token
 def accelerate_generate(model: PreTrainedModel, default_cache: DefaultCache | None = None) -> None:
     """Gives a causal language model a `generate` that runs on the engine."""
     if continues_text(model) and "generate" not in vars(model):
-        if model.config.model_type in FAMILIES:
+        if is_listed(model.config):
             for matrix in model.parameters():
                 if matrix.is_cpu and matrix.ndim >= 2 and matrix.nbytes >= HUGE_PAGE // 8:
                     matrix.data = on_huge_pages(matrix.data)
@@ -113,92 +101,6 @@ class Generate:
         return type(model).generate(stand_in, *args, **kwargs)
 
 
-class NativeForward:
-    """Stands in for `forward` during one `generate`. What it can't do goes to the modules."""
-
-    def __init__(self, backend: NativeBackend, engine: Engine) -> None:
-        update_wrapper(self, backend.model.forward)
-        self.backend, self._engine = backend, engine
-        self._sequences: list[Sequence] = []  # Their buffers serve again at the next call.
-
-    def __call__(self, *args: Any, **arguments: Any) -> Any:
-        model, ids = self.backend.model, arguments.get("input_ids")
-        if reason := "its arguments have no names" if args else self.obstacle(arguments):
-            if arguments.get("inputs_embeds") is None:  # Only a prompt comes as embeddings.
-                self._engine.warn(reason)
-            return model.forward(*args, **arguments)
-        assert ids is not None
-        cache = DynamicCache() if arguments.get("cache") is None else arguments["cache"]
-        past, count = cache.get_seq_length(), ids.shape[1]
-        wanted = min(count, arguments.get("logits_to_keep") or count)
-        real, positions = _real_columns(arguments), arguments.get("position_ids")
-        positions = torch.arange(past, past + count) if positions is None else positions.cpu()
-        new = torch.ones(ids.shape, dtype=torch.bool) if real is None else real[:, past:]
-        runs = [row[kept].tolist() for row, kept in zip(positions.expand_as(new), new, strict=True)]
-        is_ragged = new[:, -wanted:].all() and all(map(_counts_up, runs))
-        if not is_ragged or self._is_for_the_modules(cache, count):
-            return model.forward(**arguments)
-
-        sequences = self.sequences_in(cache, real, [run[0] for run in runs])
-        tokens = [row[kept].tolist() for row, kept in zip(ids.cpu(), new, strict=True)]
-        for sequence in sequences:  # transformers scales RoPE for the longest of a batch.
-            sequence.rope_length = int(positions.max()) + 1
-        logits = self.backend.step([Entry(*pair, wanted) for pair in zip(sequences, tokens)])  # noqa: B905
-        if not isinstance(cache, QuantizedKVCache):
-            write_cache(cache, sequences, real)
-        return CausalLMOutputWithPast(logits=logits.view(len(ids), wanted, -1), cache=cache)
-
-    def obstacle(self, arguments: dict[str, Any]) -> str | None:
-        """What these arguments of `forward` ask that the native step can't do, if anything."""
-        given = {name for name, x in arguments.items() if x is not None and x is not False}
-        mask, cache = arguments.get("attention_mask"), arguments.get("cache")
-        if unknown := given - _UNDERSTOOD - {"return_dict"}:
-            return f"the native step does not take {min(unknown)}"
-        if "use_cache" not in given or not arguments.get("return_dict", True):
-            return "the native step needs use_cache and return_dict"
-        if isinstance(cache, QuantizedKVCache):
-            if not steps_natively(self.backend, cache.factory):
-                return f"the native step can't read the KV cache {cache.spec} here"
-        elif cache is not None and not is_plain(cache):
-            return f"the native step can't read this {type(cache).__name__}"
-        if not isinstance(arguments.get("logits_to_keep", 0), int):
-            return "logits_to_keep is not a number"
-        if mask is not None and not (isinstance(mask, torch.Tensor) and mask.ndim == 2):
-            return "the attention mask is not of shape [sequences, tokens]"
-        slides = any(mixer.window for mixer in self.backend.spec.mixers)
-        if slides and mask is not None and (mask[:, 1:].int() < mask[:, :-1].int()).any():
-            return "a sliding window would have to count padding that follows tokens"
-        # Speculative decoding by early exit lowers the number of layers for a while.
-        if self.backend.model.config.num_hidden_layers != len(self.backend.spec.blocks):
-            return "only some of the layers are to run"
-        return None
-
-    def sequences_in(
-        self, cache: Any, real: torch.Tensor | None, positions: list[int]
-    ) -> list[Sequence]:
-        """The cache's rows as sequences, whose next tokens have these positions."""
-        if isinstance(cache, QuantizedKVCache):
-            cache.expect(len(positions))
-            sequences = [Sequence([], row.layers, row.layers[0].length) for row in cache.rows]
-            positions = [
-                p + row.position_shift for p, row in zip(positions, cache.rows, strict=True)
-            ]
-        else:
-            if len(self._sequences) != len(positions):
-                self._sequences = self.backend.new_sequences([[] for _ in positions])
-            sequences = read_cache(cache, self._sequences, real)
-        for sequence, position in zip(sequences, positions, strict=True):
-            sequence.position_shift = position - sequence.length
-        return sequences
-
-    def _is_for_the_modules(self, cache: Any, tokens: int) -> bool:
-        """Prompts are, on a GPU and for a quantized cache."""
-        if isinstance(cache, QuantizedKVCache):
-            has_started = cache.rows and all(row.layers[0].length for row in cache.rows)
-            return not has_started or tokens > TILED_FROM
-        return tokens > self.backend.longest_step
-
-
 class _Loop:
     """What `generate` takes as `custom_generate`."""
 
@@ -240,8 +142,9 @@ class _Loop:
         first_tokens: list[int],
         arguments: dict[str, Any],
     ) -> None:
-        backend, cache, real = self._forward.backend, arguments["cache"], _real_columns(arguments)
-        positions = (arguments["position_ids"].expand(len(prompts), -1)[:, -1] + 1).tolist()
+        backend, cache, real = self._forward.backend, arguments["cache"], real_columns(arguments)
+        given = text_positions(arguments["position_ids"]).expand(len(prompts), -1)
+        positions = (given[:, -1] + 1).tolist()
         sequences = self._forward.sequences_in(cache, real, positions)
         # A draft model needs the whole text. Otherwise only the number of tokens so far matters.
         is_whole = prompts.shape == (1, sequences[0].length)
@@ -318,15 +221,6 @@ class _BatchSampler:
         if self._streamer is not None:
             self._streamer.put(column)
         return tokens
-
-
-def _real_columns(arguments: dict[str, Any]) -> torch.Tensor | None:
-    mask = arguments.get("attention_mask")
-    return None if mask is None or mask.all() else mask.cpu().bool()
-
-
-def _counts_up(positions: list[int]) -> bool:
-    return bool(positions) and positions == list(range(positions[0], positions[-1] + 1))
 
 
 def _leaves_the_cache_open(model: PreTrainedModel, given: dict[str, Any]) -> bool:

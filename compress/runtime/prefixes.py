@@ -1,11 +1,13 @@
 """Prefix caching: a prompt that starts like an earlier text is read only from where they differ."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compress.runtime.batch import Sequence
 
 LEAST_COPIED = 16  # Tokens. Fewer are as quick to read again.
+# A chat template may end a prompt with a few tokens that it leaves out in the next turn.
+LAST_MARK = 8
 # A prompt that repeats this fraction of an earlier one continues it, and takes its states over.
 CONTINUES_FROM = 0.9
 
@@ -26,6 +28,7 @@ class Prefix:
             gives. Generated tokens attend by another kernel, which rounds differently.
         reused: How many of its states came from another sequence.
         inherited: The size of the sequence whose buffers it took over.
+        stops: Where to mark it as its prompt is read, if its layers need marks.
     """
 
     sequence: Sequence
@@ -33,6 +36,7 @@ class Prefix:
     exact: int
     reused: int = 0
     inherited: int = 0
+    stops: list[int] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -41,9 +45,12 @@ class Prefix:
 
 
 class PrefixCache:
-    def __init__(self, can_rewind: bool) -> None:
-        """States that can't be rewound serve only a prompt that repeats all of their tokens."""
-        self._can_rewind = can_rewind
+    """Recurrent and sliding layers can go back only to marks. A prompt gets one near its end, and
+    one where it parts from an earlier text, as in Marconi (https://arxiv.org/abs/2411.19379).
+    """
+
+    def __init__(self, needs_marks: bool) -> None:
+        self._needs_marks = needs_marks
         self._idle: list[Prefix] = []  # The least recently used first.
 
     @property
@@ -57,18 +64,19 @@ class PrefixCache:
     def fill(self, target: Prefix, running: Iterable[Prefix], only_exact: bool) -> None:
         """Gives an unread sequence the states of the idle or running one that is most like it."""
         wanted = target.sequence.tokens[: target.prompt_length - 1]  # The last must give logits.
-        usable = {
-            source: self._usable(source, wanted, only_exact) for source in (*self._idle, *running)
-        }
+        shared = {s: _shared(s, wanted, only_exact) for s in (*self._idle, *running)}
+        usable = {source: source.sequence.nearest(length) for source, length in shared.items()}
+        if self._needs_marks:
+            target.stops = _stops(target, max(shared.values(), default=0))
         if not any(usable.values()):
             return
         source = max(usable, key=usable.__getitem__)
         length, old, new = usable[source], source.sequence, target.sequence
         is_idle = source in self._idle
-        if is_idle and length >= CONTINUES_FROM * (source.prompt_length - 1):
+        if is_idle and shared[source] >= CONTINUES_FROM * (source.prompt_length - 1):
             self._idle.remove(source)
             old.rewind(length)
-            new.layers, target.inherited = old.layers, source.size
+            new.layers, new.marks, target.inherited = old.layers, old.marks, source.size
         elif length >= LEAST_COPIED:
             for copy, original in zip(new.layers, old.layers, strict=True):
                 copy.copy_from(original, length)
@@ -86,9 +94,13 @@ class PrefixCache:
         while self._idle and (len(self._idle) > count or self.size > tokens):
             del self._idle[0]
 
-    def _usable(self, source: Prefix, wanted: list[int], only_exact: bool) -> int:
-        stored = source.sequence.length
-        length = min(stored, shared_length(source.sequence.tokens, wanted))
-        if only_exact:
-            length = min(length, source.exact)
-        return length if self._can_rewind or length == stored else 0
+
+def _shared(source: Prefix, wanted: list[int], only_exact: bool) -> int:
+    length = min(source.sequence.length, shared_length(source.sequence.tokens, wanted))
+    return min(length, source.exact) if only_exact else length
+
+
+def _stops(target: Prefix, shared: int) -> list[int]:
+    last = target.prompt_length - LAST_MARK
+    parting = [shared] if LEAST_COPIED <= shared < last - LEAST_COPIED else []
+    return [*parting, last] if last >= LEAST_COPIED else []

@@ -90,7 +90,7 @@ class Scheduler:
         self.stepping: list[Request] = []
         self.preemptions = 0
         self._reuses_prefixes = reuse_prefixes and backend.reuses_prefixes
-        self._prefixes = PrefixCache(backend.can_rewind)
+        self._prefixes = PrefixCache(backend.needs_marks)
         self._rope_switch = rope_switch(backend.model.config)
         self._steady_length = steady_length(backend.model.config)
 
@@ -160,6 +160,7 @@ class Scheduler:
         fresh = (request.backend or self._backend).new_sequences([[] for _ in request.sequences])
         for sequence, empty in zip(request.sequences, fresh, strict=True):
             sequence.layers, sequence.length, sequence.rope_length = empty.layers, 0, 0
+            sequence.marks = []
         request.was_preempted, request.prefix.inherited = True, 0
         self.waiting.appendleft(request)
         self.preemptions += 1
@@ -195,7 +196,8 @@ class Scheduler:
             # Tokens that were generated before a preemption get logits again, so as to round alike.
             tokens = tokens[: min(MOST_REPLAYED, 1 + self._room_to_guess(sequence))]
         elif request.proposer is not None:
-            tokens += request.proposer(sequence.tokens, self._room_to_guess(sequence))
+            guesses = request.proposer(sequence.tokens, self._room_to_guess(sequence))
+            return Entry(sequence, tokens + guesses, 1 + len(guesses), len(guesses))
         return Entry(sequence, tokens, len(tokens))
 
     def _follow_rope(self, sequence: Sequence) -> None:
@@ -237,8 +239,12 @@ def _prompt_entry(request: Request, budget: float) -> Entry:
     unread = sequence.tokens[sequence.length : stop]
     count = len(unread)
     if budget < inf:
-        sequence.reserve(count)  # Or its buffers would be copied for every few chunks.
-        count = int(min(count, budget, MOST_SCORED if request.scorer else inf))
+        sequence.expect(count)  # Or its buffers would be copied for every few chunks.
+        ahead = [at - sequence.length for at in request.prefix.stops]
+        if 0 in ahead and sequence.length not in sequence.marks:
+            sequence.mark()
+        limits = [budget, MOST_SCORED if request.scorer else inf, *(n for n in ahead if n > 0)]
+        count = int(min(count, *limits))
     if request.scorer is not None:
         return Entry(sequence, unread[:count], count)
     return Entry(sequence, unread[:count], 1 if count == len(unread) else 0)
@@ -250,7 +256,7 @@ def _hand_out(request: Request, batch: Batch, logits: torch.Tensor) -> None:
         for sequence, token in zip(request.sequences, request.sampler(logits), strict=True):
             sequence.tokens.append(token)
         return
-    sequence, tokens, _ = batch[0]
+    sequence, tokens, *_ = batch[0]
     start = sequence.length - len(tokens)
     if request.scorer is not None and start < request.prefix.prompt_length:
         request.scorer(start, logits)

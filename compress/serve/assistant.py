@@ -17,11 +17,11 @@ from compress.models.source import hub
 from compress.models.source.config import longest_prompt
 from compress.models.source.kinds import continues_text, no_language_model
 from compress.runtime.batch import Backend
-from compress.runtime.eager import EagerBackend
 from compress.runtime.hf import accelerate_generate, engine_of
 from compress.runtime.sampling import TokenDrawer
 from compress.runtime.scheduler import Request, Scheduler
 from compress.runtime.speculative import DraftProposer
+from compress.runtime.with_media import backend_with_media
 from compress.serve.detokenize import Detokenizer
 from compress.serve.parsing import Delta
 from compress.serve.prompts import Prompter, load_processor
@@ -181,7 +181,7 @@ class Assistant:
 
     def _backend_for(self, order: Order) -> Backend:
         if order.prompt.media:
-            return EagerBackend(self.model, **order.prompt.media)
+            return backend_with_media(engine_of(self.model), self._unquantized, order.prompt.media)
         # An eviction policy may give no logits for the tokens that it drops.
         return self._unquantized if order.scores_prompt else self.backend
 

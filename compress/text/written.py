@@ -65,7 +65,7 @@ def _sequences(backend: Backend, prompts: list[list[int]], length: int) -> list[
     else:
         sequences = backend.new_sequences(prompts)
     for sequence in sequences:
-        sequence.reserve(length)  # All at once, since growing would hold two copies.
+        sequence.expect(length)  # All at once, since growing would hold two copies.
     return sequences
 
 

@@ -21,6 +21,16 @@ FAMILIES = {
     "olmo2": ONE_LAYER,
     "qwen2_moe": ONE_LAYER,
     "glm4_moe": ONE_LAYER | {"first_k_dense_replace": 0},
+    "gpt_oss": {"num_attention_heads": 2, "num_key_value_heads": 1, "swiglu_limit": 0.5},
+    "qwen3_next": {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "mlp_only_layers": [0, 1],
+    },
+    "lfm2": {},
+    "gemma4_text": tiny.GEMMA_4_MIXTURE | {"num_attention_heads": 2, "num_key_value_heads": 1},
+    "nemotron_h": {"moe_latent_size": 32, "n_routed_experts": 2},
+    "deepseek_v3": {"num_hidden_layers": 1},
 }
 
 
@@ -42,6 +52,18 @@ def test_a_ragged_step_after_a_prompt(cuda, out, family):
     found = backend.step([Entry(first, long[12:]), Entry(second, short[:2], 2)])
     expected = [dense(torch.tensor([ids], device=cuda)).logits[0] for ids in (long, short[:2])]
     compare(found, torch.cat([expected[0][-1:], expected[1]]), 1e-3)
+
+
+@torch.no_grad()
+def test_a_graph_advances_a_recurrent_state_once_and_takes_guesses_back(cuda, out):
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1}
+    packed, dense = packed_and_dense("qwen3_5_text", out, cuda, **sizes)
+    backend, ids = CudaBackend(packed, describe(packed)), tiny.ids(1, 4).to(cuda)
+    (sequence,), found = backend.new_sequences([[]]), []
+    for token in ids[0].tolist():  # The first step compiles, the second records, the rest replay.
+        found.append(backend.step([Entry(sequence, [token, 7], 2, guesses=1)])[:1])
+        sequence.rewind(sequence.length - 1)
+    compare(torch.cat(found), dense(ids).logits[0], 1e-3)
 
 
 @torch.no_grad()

@@ -7,7 +7,9 @@
 #include <functional>
 #include <string>
 
+#include "decoder/attention_mixers.h"
 #include "decoder/decoder.h"
+#include "decoder/recurrent.h"
 #include "integer.h"
 #include "isa.h"
 #include "nodes.h"
@@ -182,11 +184,11 @@ void report_packed_attention(int width) {
       Memory exact(2 * 2 * kTokens * width * 2);
       Values qkv = given, out(kTokens * 2 * width);
       const LayerCache cache{exact.data(), CacheType::float16, kTokens, 2, width, history};
-      const LayerCache* caches[] = {&cache};
+      const LayerState caches[] = {{&cache}};
       const Segment segments[] = {{0, kTokens, kRows, kTokens - 2, kTokens, caches}};
-      const Attention attention{2, 2, 60, 0.05f, 0};
+      const Attention attention{2, 2, width, 60, 0.05f, 0};
       attention.store({segments, kThreads}, 0, qkv.data());
-      attention.attend({segments, kThreads}, 0, qkv.data(), out.data(), false);
+      attention.attend({segments, kThreads}, 0, {qkv.data(), 6 * width}, out.data(), false);
       return out;
     });
   }
@@ -229,26 +231,41 @@ void report_decoder(int head_width, CacheType cache_type) {
     return Projection(parts, {});
   };
   const auto norm = [](int width) { return Norm{draws.values(width), 1e-5f}; };
-  const auto mixer = [&](int norm_width, int rope, int64_t window, float softcap) {
-    // Braces fix the order of the draws. With parentheses, it differs between x86 and ARM.
-    return SelfAttention{projection({4 * head_width, 2 * head_width, 2 * head_width}, kWidth),
-                         projection({kWidth}, 4 * head_width), head_width, norm(head_width),
-                         norm(norm_width), rope, window, 0.3f, softcap};
+  // Braces fix the order of the draws. With parentheses, it differs between x86 and ARM.
+  const auto shared = [](auto part) { return std::make_shared<decltype(part)>(std::move(part)); };
+  const auto attention = [&](int norm_width, int pairs, int64_t window, float softcap) {
+    return shared(
+        SelfAttention{projection({8 * head_width, 2 * head_width, 2 * head_width}, kWidth),
+                      projection({kWidth}, 4 * head_width),
+                      {0, pairs},
+                      {4, 2, head_width, window, 0.3f, softcap, draws.values(4)},
+                      {norm(head_width), norm(norm_width), {}, true}});
   };
-  const auto mlp = [&](Activation activation) {
-    Projection gate_up = projection({kInner, kInner}, kWidth);
-    return GatedMlp(gate_up, projection({kWidth}, kInner), activation);
+  const auto mlp = [&](std::variant<Activation, Clamp> activation) {
+    return DenseMlp{projection({kInner, kInner}, kWidth), projection({kWidth}, kInner), activation};
   };
-  std::vector<GatedMlp> experts;
-  for (int expert = 0; expert < 8; ++expert) experts.push_back(mlp(Activation::silu));
+  std::vector<DenseMlp> experts;
+  for (int expert = 0; expert < 8; ++expert) experts.push_back(mlp(Clamp{1.7f, 0.5f}));
   // The biases decide which experts are chosen, so that rounding can't.
   const Router router{projection({8}, kWidth), true, 6, true, 2, {0, 2, 4, 6, 8, 10, 12, 14}, 4, 3};
-  const GatedMlp shared = mlp(Activation::silu);
-  const Experts mixture(router, experts, shared, projection({1}, kWidth));
+  const auto mixture =
+      shared(Experts{router, experts, mlp(Activation::silu), projection({1}, kWidth)});
+  const int channels = 4 * head_width, values = 2 * head_width;
+  const Convolution convolution{draws.values(4 * channels), {}, 4};
+  const Recurrence recurrence{1, head_width, head_width, {-0.1f, -1}, {0, 1}};
+  const auto delta_net =
+      shared(GatedDeltaNet{projection({channels + values + 4}, kWidth), convolution, recurrence,
+                           norm(head_width), projection({kWidth}, values), true});
+  const auto mamba = shared(Mamba2{projection({channels + values + 2}, kWidth), convolution,
+                                   recurrence, {1, 2}, norm(values), projection({kWidth}, values),
+                                   0, 9});
   const std::vector<Block> blocks{
-      {mixer(head_width, 0, 1000, 0), mixture, norm(kWidth), {}, norm(kWidth), {}, 1},
-      {mixer(2 * head_width, kNoRope, 20, 5), mlp(Activation::gelu_tanh), norm(kWidth), {},
-       norm(kWidth), {}, 0.5f}};
+      {attention(head_width, head_width / 2, 1000, 0), mixture, norm(kWidth), {}, norm(kWidth), {},
+       1},
+      {attention(2 * head_width, 0, 20, 5), shared(mlp(Activation::gelu_tanh)), norm(kWidth), {},
+       norm(kWidth), {}, 0.5f},
+      {delta_net, nullptr, norm(kWidth), {}, {}, {}, 0.5f},
+      {mamba, nullptr, norm(kWidth), {}, {}, {}, 0.5f}};
   const Integers embedding(kWords, kWidth);
   const Decoder decoder(embedding, 20, blocks, norm(kWidth), Projection({&embedding}, {}));
   const Values rotations = draws.values(2 * kPrompt * head_width);
@@ -257,21 +274,31 @@ void report_decoder(int head_width, CacheType cache_type) {
 
   report("decoder" + to_string(head_width) + ":" + to_string(int(cache_type)), [&] {
     const int bytes = 2 * 2 * kCapacity * head_width * (cache_type == CacheType::float32 ? 4 : 2);
+    const int64_t size = convolution.state_size() + recurrence.state_size();
     std::vector<Memory> memories(4, Memory(bytes));
-    std::deque<LayerCache> layers;
-    std::vector<const LayerCache*> caches;
-    for (Memory& memory : memories)
-      caches.push_back(
-          &layers.emplace_back(LayerCache{memory.data(), cache_type, kCapacity, 2, head_width}));
-    Values logits(5 * kWords);
+    std::vector<Values> states(4, Values(size));
+    std::deque<LayerCache> keys;
+    std::deque<RecurrentCache> recurrent;
+    std::vector<LayerState> caches;
+    for (int first : {0, 2}) {
+      for (int i : {first, first + 1})
+        caches.push_back({&keys.emplace_back(
+            LayerCache{memories[i].data(), cache_type, kCapacity, 2, head_width})});
+      for (float* state : {states[first].data(), states[first + 1].data()})
+        caches.push_back({nullptr, &recurrent.emplace_back(RecurrentCache{size, state, {state}})});
+    }
+    Values logits(5 * kWords), hidden(2 * kPrompt * kWidth);
     const auto step = [&](std::vector<Segment> segments, float* out) {
-      decoder.step({{segments, kThreads}, rotations.data(), head_width / 2}, ids.data(), out);
+      const Step step{{segments, kThreads}, {rotations.data(), head_width}};
+      decoder.check(step);
+      decoder.embed(ids.data(), step.tokens(), hidden.data(), kThreads);
+      decoder.step(step, hidden.data(), out);
     };
     with_team(kThreads, [&] {
-      step({{0, kPrompt, 0, kPrompt - 2, 2, &caches[0]}, {kPrompt, 9, 0, 9, 0, &caches[2]}},
+      step({{0, kPrompt, 0, kPrompt - 2, 2, &caches[0]}, {kPrompt, 9, 0, 9, 0, &caches[4]}},
            logits.data());
     });
-    step({{0, 1, kPrompt, 0, 1, &caches[0]}, {1, 30, 9, 28, 2, &caches[2]}},
+    step({{0, 1, kPrompt, 0, 1, &caches[0]}, {1, 30, 9, 28, 2, &caches[4]}},
          logits.data() + 2 * kWords);
     return logits;
   });

@@ -14,6 +14,8 @@ from compress.runtime.hf import accelerate_generate, why_not_native
 GEMMA2 = {"head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.1}
+GEMMA4_MIXTURE = tiny.GEMMA_4_MIXTURE | {"global_head_dim": 512}
+GEMMA4_MIXTURE |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
 CASES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "odd widths": ("llama", {"hidden_size": 72, "head_dim": 18, "intermediate_size": 172}),
@@ -36,11 +38,27 @@ CASES = {
     "olmoe": ("olmoe", {"num_experts": 8, "num_experts_per_tok": 3}),
     "granitemoe": ("granitemoe", GRANITE),
     "glm4_moe": ("glm4_moe", {"use_qk_norm": True}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 0.5}),
+    "qwen3_5": ("qwen3_5_text", {"linear_key_head_dim": 12, "linear_value_head_dim": 20}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+    "qwen3_next": ("qwen3_next", {}),
+    "lfm2": ("lfm2", {}),
+    "lfm2_moe": ("lfm2_moe", {}),
+    "gemma4": ("gemma4_text", {"final_logit_softcapping": 2.0}),
+    "gemma4 mixture": ("gemma4_text", GEMMA4_MIXTURE),
+    "granite 4": ("granitemoehybrid", GRANITE),
+    "granite 4, dense": ("granitemoehybrid", {"num_local_experts": 0, "mamba_n_groups": 2}),
+    "nemotron_h": ("nemotron_h", {"moe_latent_size": 32}),
+    "deepseek_v3": ("deepseek_v3", {}),
+    "glm4_moe_lite": ("glm4_moe_lite", {"q_lora_rank": None, "rope_interleave": False}),
 }
+UNUSUAL = ["gpt_oss", "qwen3_5_moe_text", "gemma4_text", "nemotron_h", "deepseek_v3", "lfm2_moe"]
 
 
 def test_every_described_family_is_among_the_cases():
-    assert {family for family, _ in CASES.values()} == set(FAMILIES)
+    assert {family for family, _ in CASES.values()} == {
+        name for name in FAMILIES if "_vl_" not in name
+    }
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -93,8 +111,8 @@ def test_a_description_that_lacks_rope_is_caught_by_a_wide_margin(dtype, monkeyp
     assert_same(*both(model, tiny.ids()), tolerance=1e-9)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "glm4_moe", "granitemoe"])
-def test_mixtures_of_16_bits_are_native_packed_or_not(family, native_model, out):
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "glm4_moe", "granitemoe", *UNUSUAL])
+def test_models_of_16_bits_are_native_packed_or_not(family, native_model, out):
     original = native_model(family, dtype=torch.bfloat16)
     compress.run(original, out, tokenizer=tiny.tokenizer(), effort="fast")
     assert why_not_native(compress.load(out)) is None

@@ -55,6 +55,12 @@ def test_options_give_what_the_modules_give(model, name):
     torch.testing.assert_close(found.scores, expected.scores, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text", "granitemoehybrid"])
+def test_beams_reorder_every_kind_of_state(family, native_model):
+    ids, mask = padded([3, 24])
+    assert_same(*both(native_model(family), ids, attention_mask=mask, num_beams=3))
+
+
 def without_blocks(call):
     def checked(module, *args, **kwargs):
         assert "DecoderLayer" not in type(module).__name__
@@ -79,7 +85,9 @@ def test_streamers_and_embeddings(model):
     assert_same(*both(model, None, inputs_embeds=model.model.embed_tokens(tiny.ids()).detach()))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma4_text", "qwen3_5_text", "nemotron_h", "deepseek_v3"]
+)
 def test_a_cache_passes_between_turns_and_paths(family, native_model):
     model = native_model(family)
     options = {"max_new_tokens": 6, "eos_token_id": None}

@@ -13,6 +13,7 @@ from compress.runtime.scheduler import Request, Scheduler
 from compress.runtime.speculative import DraftProposer
 
 PROMPTS = [tiny.ids(1, length, seed=length)[0].tolist() for length in (230, 1, 37, 2, 90)]
+STATEFUL = ["gemma4_text", "qwen3_next", "lfm2", "nemotron_h", "deepseek_v3"]
 
 
 class Greedy:
@@ -60,7 +61,7 @@ def assert_batches_change_nothing(backend, tokens=6, tolerance=0):
         assert_identical(found, alone(backend, prompt, tokens + index), tolerance)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo2", "qwen3_moe", "glm4_moe"])
+@pytest.mark.parametrize("family", ["llama", "olmo2", "qwen3_moe", "glm4_moe", *STATEFUL])
 def test_a_sequence_has_the_same_logits_alone_and_in_a_batch(family, native_model, isa):
     assert_batches_change_nothing(engine_of(native_model(family)).backend())
 
@@ -97,7 +98,7 @@ def test_the_same_holds_for_quantized_caches(spec, model):
     assert alone(backend, PROMPTS[0], 12).sequences[0].tokens == expected[0].tolist()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "mamba", "lfm2"])
+@pytest.mark.parametrize("family", ["gpt2", "mamba"])
 def test_families_without_a_description_are_scheduled_eagerly(family, caplog):
     model = tiny.model(family)
     backend = engine_of(model).backend()
@@ -129,6 +130,47 @@ def test_a_reused_prefix_changes_no_logit(packed):
     scheduler.run(second := request(backend, turn))
     assert second.sequences[0].layers is first.sequences[0].layers
     assert torch.equal(*(torch.cat(r.sampler.logits) for r in (second, alone(backend, turn))))
+
+
+@pytest.mark.parametrize("family", STATEFUL)
+def test_layers_that_forget_go_back_to_their_marks(family, native_model):
+    backend = engine_of(native_model(family)).backend()
+    scheduler = Scheduler(backend, parallel=2, reuse_prefixes=True)
+    system = PROMPTS[0][:40]
+    # A second turn that lacks the first's last tokens, and then two questions after one opening.
+    prompts = [PROMPTS[0], PROMPTS[0][:-3] + PROMPTS[4], system + PROMPTS[2], system + PROMPTS[4]]
+    runs = [request(backend, prompt, 3) for prompt in prompts]
+    for each, prompt in zip(runs, prompts, strict=True):
+        scheduler.run(each)
+        assert_identical(each, alone(backend, prompt, 3))
+    reused = [each.prefix.reused for each in runs]
+    assert reused[1] >= 222
+    assert reused[3] == 40
+
+
+def test_a_sliding_layer_keeps_only_its_window(native_model):
+    model = native_model("gemma3_text", max_position_embeddings=2048)
+    found = alone(engine_of(model).backend(), tiny.ids(1, 1000)[0].tolist(), 300)
+    sliding, full = found.sequences[0].layers
+    assert sliding.capacity < 500 < 1299 <= full.capacity
+    expected = tiny.logits(model, torch.tensor([found.sequences[0].tokens[:-1]]))[0, -1]
+    assert tiny.relative_error(found.sampler.logits[-1][0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("spec", [None, "int8:step=8"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_a_recurrent_state_takes_back_wrong_guesses(family, spec, native_model):
+    model = native_model(family)
+    backend = engine_of(model).backend(spec and compress.make_cache(model, spec).factory)
+    expected = alone(backend, PROMPTS[2], 30)
+    text, calls = expected.sequences[0].tokens, []
+
+    def partly_right(tokens, most):
+        calls.append(None)
+        return [*text[len(tokens) :][: len(calls) % 4], 5, 6][:most]
+
+    assert_identical(alone(backend, PROMPTS[2], 30, partly_right), expected)
+    assert len(calls) < 20
 
 
 def test_a_short_match_is_copied_and_leaves_a_long_prefix_cached(packed):
@@ -224,6 +266,6 @@ def test_native_code_checks_what_it_is_given(packed, native_model):
         backend.step([Entry(other.new_sequences([[]])[0], [1, 2])])
     (sequence,) = backend.new_sequences([[]])
     sequence.reserve(2)
-    sequence.reserve = lambda tokens: None
+    sequence.expect = sequence.reserve = lambda *tokens: None
     with pytest.raises(ValueError, match="no room"):
         backend.step([Entry(sequence, [1] * 9)])

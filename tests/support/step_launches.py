@@ -29,18 +29,34 @@ def step(dtype):
     def norm(width):
         return decoder.Norm(torch.ones(width), 1e-5)
 
-    def block(head_dim, qk_norms, rope, before):
-        qkv, out = projection(512 + 2 * head_dim, 512), projection(512, 512)
-        mixer = decoder.SelfAttention(qkv, out, head_dim, *qk_norms, rope, 64, 0.1, 0.0)
-        mlp = decoder.GatedMlp(projection(1024, 512), projection(512, 512), "silu")
+    def block(mixer, before=None, activation="silu"):
+        mlp = decoder.DenseMlp(projection(1024, 512), projection(512, 512), activation)
         return decoder.Block(mixer, mlp, before, norm(512), before, norm(512), 1.0)
 
+    def attention(head_dim, **options):
+        sizes = {"heads": 512 // head_dim, "kv_heads": 1, "head_dim": head_dim, "scale": 0.1}
+        qkv, out = projection(512 + 2 * head_dim, 512), projection(512, 512)
+        return decoder.SelfAttention(qkv=qkv, out=out, **sizes, **options)
+
+    convolution = decoder.Convolution(torch.zeros(4 * 1024), None, 4)
+    recurrence = decoder.Recurrence(2, 128, 128, torch.zeros(4), torch.zeros(4))
+    inner = projection(1544, 512), convolution, recurrence
+    norms = {"query_norm": norm(128), "key_norm": norm(128)}
     blocks = [
-        block(128, (norm(128), norm(128)), 0, norm(512)),
-        block(256, (norm(512), norm(256)), None, None),
+        block(attention(128, rope=decoder.Rope(0, 64), window=64, **norms), norm(512)),
+        block(attention(256, query_norm=norm(512), key_norm=norm(256), sinks=torch.zeros(2))),
+        block(decoder.GatedDeltaNet(*inner, norm(128), projection(512, 512), False)),
+        block(None, activation=(1.7, 7.0)),
     ]
-    table = torch.zeros(1, 4, dtype=torch.long)
-    inputs = decoder.Step(torch.zeros(1, 512), torch.zeros(1, 1, 2, 64), table, dtype)
+    if dtype != torch.float32:  # In FP32, not every GPU has the shared memory.
+        moves = [dense(512, 128)] * 4, [dense(128, 512)] * 4
+        rest = projection(512, 512), decoder.Rope(0, 32), True, 0.1
+        latent = decoder.LatentAttention(
+            projection(1344, 512), None, None, norm(512), *moves, *rest
+        )
+        blocks.append(block(latent))
+    table, rows = torch.zeros(1, len(blocks), 3, dtype=torch.long), torch.zeros(1, 512)
+    inputs = decoder.Step(rows, torch.zeros(1, 128), rows[:, :0], table, dtype)
     decoder.Decoder(dense(64, 512), 1.0, blocks, norm(512), projection(64, 512)).step(inputs)
 
 

@@ -41,6 +41,16 @@ FAMILIES = {
 }
 # Families that only some tests take.
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+DELTA_NET |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+GEMMA_4 = SLIDING | {"layer_types": 2 * SLIDING["layer_types"], "num_hidden_layers": 4}
+GEMMA_4 |= {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY}
+GEMMA_4_MIXTURE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA_4_MIXTURE |= {"moe_intermediate_size": 32, "attention_k_eq_v": True}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
+LATENT |= {"v_head_dim": 32, "num_key_value_heads": 4, "n_group": 2, "topk_group": 1}
+LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SETTINGS = FAMILIES | {
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 48},
     "glm4_moe": {
@@ -53,6 +63,34 @@ SETTINGS = FAMILIES | {
         "head_dim": 16,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_next": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "gemma4_text": GEMMA_4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2},
+    "granitemoehybrid": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+        "num_local_experts": 4,
+        "shared_intermediate_size": 32,
+        "residual_multiplier": 0.5,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"],
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "deepseek_v3": LATENT | {"first_k_dense_replace": 1},
+    "glm4_moe_lite": LATENT,
 }
 
 
@@ -66,19 +104,16 @@ def model(family="llama", dtype=torch.float32, seed=0, **changes):
             if parameter.ndim == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
         for name, buffer in made.named_buffers():
-            if name.endswith("e_score_correction_bias"):
+            if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar")):
                 buffer.add_(0.1 * torch.randn_like(buffer))
     return made.eval()
 
 
 def with_tower():
     """A vision-language model, whose language model also has a class of its own."""
-    hybrid = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
-    hybrid |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-    hybrid |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
     tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
     config = transformers.Qwen3_5Config(
-        text_config=COMMON | hybrid, vision_config=tower | {"out_hidden_size": 64}
+        text_config=COMMON | DELTA_NET, vision_config=tower | {"out_hidden_size": 64}
     )
     with torch.random.fork_rng():
         torch.manual_seed(0)

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from compress.arch import Unsupported, describe
-from compress.arch.spec import Attention, Experts, GatedMlp
+from compress.arch.spec import Attention, DenseMlp, Experts
 from compress.errors import CompressError
 from compress.exporters.experts import stacks_of
 
@@ -82,8 +82,9 @@ class Architecture:
         for what, differs in self.family.differences.items():
             if differs:
                 self.refuse(what)
-        if (activation := self.spec.blocks[0].mlp.activation) != self.family.activation:
-            self.refuse(f"activation, {activation}")
+        for mlp in (block.mlp for block in self.spec.blocks):
+            if isinstance(mlp, DenseMlp | Experts) and mlp.activation != self.family.activation:
+                self.refuse(f"activation, {mlp.activation}")
 
     def _sizes(self) -> Settings:
         config, attention = self.config, self.attention
@@ -101,7 +102,7 @@ class Architecture:
 
     def _mlps(self) -> Settings:
         mlps = [block.mlp for block in self.spec.blocks]
-        dense = [mlp for mlp in mlps if isinstance(mlp, GatedMlp)]
+        dense = [mlp for mlp in mlps if isinstance(mlp, DenseMlp)]
         experts = next((mlp for mlp in mlps if isinstance(mlp, Experts)), None)
         if experts is None:
             return {"feed_forward_length": dense[0].width}

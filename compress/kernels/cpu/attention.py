@@ -11,7 +11,7 @@ from compress.formats.cache import Page, Rows, Store
 from compress.kernels.attention import Attention, Scoring
 from compress.kernels.cpu.extension import native
 
-WIDEST_HEAD = 256
+WIDEST_HEAD = 576
 TILED_FROM = 16  # Fewer tokens attend one at a time.
 
 _native_pages: WeakKeyDictionary[Page, Any] = WeakKeyDictionary()

@@ -1,9 +1,9 @@
 # mypy: disable-error-code="no-untyped-def"
 """All of a decoder's step that is not a matmul. Each is bound by its launch, so neighbours fuse.
 
-A row of the step is one token. Its row of `table` has the number of tokens before it, its cache's
-capacity, and the address of each layer's cache, which is [2, KV heads, capacity, width]. No shape
-depends on the sequences, so a CUDA graph can replay a step for any of them.
+A row of the step is one token. `table` is [rows, layers, 3], and an attention layer's entry has the
+address of its cache [2, KV heads, capacity, width], that capacity, and the token's place in it. No
+shape depends on the sequences, so a CUDA graph can replay a step for any of them.
 """
 
 import triton
@@ -18,11 +18,11 @@ def _normalised(x, weight, column, eps, WIDTH: tl.constexpr):
 
 @triton.jit
 def add_and_normalise(
-    hidden, added, after, before, out, after_eps, before_eps, gain,
+    hidden, added, after, before, out, after_eps, before_eps, gain, scale,
     ADDS: tl.constexpr, HAS_AFTER: tl.constexpr, HAS_BEFORE: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """hidden += gain * after(added), and out = before(hidden)."""
+    """hidden = scale * (hidden + gain * after(added)), and out = before(hidden)."""
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     x = tl.load(hidden + at, mask=inside, other=0)
@@ -30,7 +30,7 @@ def add_and_normalise(
         more = tl.load(added + at, mask=inside, other=0).to(tl.float32)
         if HAS_AFTER:
             more = _normalised(more, after, column, after_eps, WIDTH)
-        x += gain * more
+        x = scale * (x + gain * more)
         tl.store(hidden + at, x, mask=inside)
     if HAS_BEFORE:
         x = _normalised(x, before, column, before_eps, WIDTH)
@@ -38,20 +38,35 @@ def add_and_normalise(
 
 
 @triton.jit
-def gate(both, out, width, GELU: tl.constexpr, BLOCK: tl.constexpr):
+def gate(
+    inputs, out, width, alpha, limit,
+    ACTIVATION: tl.constexpr, SIDES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(both + 2 * token * width + column, mask=column < width).to(tl.float32)
-    up = tl.load(both + (2 * token + 1) * width + column, mask=column < width).to(tl.float32)
-    inner = 1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x
-    tl.store(out + token * width + column, x * tl.sigmoid(inner) * up, mask=column < width)
+    first = inputs + SIDES * token * width + (2 * column if ACTIVATION == "clamp" else column)
+    x = tl.load(first, mask=column < width, other=0).to(tl.float32)
+    if ACTIVATION == "clamp":
+        up = tl.load(first + 1, mask=column < width, other=0).to(tl.float32)
+        x = tl.minimum(x, limit)
+        y = x * tl.sigmoid(alpha * x) * (tl.clamp(up, -limit, limit) + 1)
+    else:
+        if ACTIVATION == "relu2":
+            y = tl.maximum(x, 0) * x
+        elif ACTIVATION == "gelu_tanh":
+            y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        else:
+            y = x * tl.sigmoid(x)
+        if SIDES == 2:
+            y *= tl.load(first + width, mask=column < width, other=0).to(tl.float32)
+    tl.store(out + token * width + column, y, mask=column < width)
 
 
 @triton.jit
 def _cache_of(table, stride, layer, row, like):
-    """A row's number of earlier tokens, its cache's capacity, and that cache."""
-    entry = table + row * stride
-    cache = tl.load(entry + 2 + layer).to(tl.pointer_type(like.dtype.element_ty))
-    return tl.load(entry).to(tl.int32), tl.load(entry + 1), tl.multiple_of(cache, 16)
+    """A row's place in its cache, that cache's capacity, and the cache."""
+    entry = table + row * stride + 3 * layer
+    cache = tl.load(entry).to(tl.pointer_type(like.dtype.element_ty))
+    return tl.load(entry + 2).to(tl.int32), tl.load(entry + 1), tl.multiple_of(cache, 16)
 
 
 @triton.jit
@@ -65,7 +80,8 @@ def _mean_square(heads, count, column, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["layer"])
 def store(
-    qkv, queries, table, stride, layer, rotation, query_norm, key_norm, eps, heads, kv_heads,
+    qkv, queries, table, stride, layer, rotation, rotation_stride,
+    query_norm, key_norm, eps, heads, kv_heads,
     NORMED: tl.constexpr, NORMS_ALL_HEADS: tl.constexpr, HALF: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -92,7 +108,7 @@ def store(
             x *= size * tl.load(norm + column, mask=inside, other=0)
             other *= size * tl.load(norm + partner, mask=turns, other=0)
         if HALF > 0:
-            angle = rotation + row * 2 * HALF + column % HALF
+            angle = rotation + row * rotation_stride + column % HALF
             cos = tl.load(angle, mask=turns, other=1)
             sin = tl.load(angle + HALF, mask=turns, other=0)
             x = x * cos + tl.where(column < HALF, -other, other) * sin
@@ -106,17 +122,17 @@ def store(
 @triton.jit(do_not_specialize=["layer"])
 def attend(
     queries, table, stride, layer, parts, totals, kv_heads, window, scale, softcap,
-    SHARING: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    SHARING: tl.constexpr, SPREAD: tl.constexpr, LATENT: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The queries that share one KV head, over one split's part of the tokens."""
+    """Some queries of one KV head, which has SPREAD such programs, over a split's tokens."""
     number, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     member, column = tl.arange(0, QUERIES)[:, None], tl.arange(0, BLOCK)[None, :]
     head, real = number * SHARING + member, (member < SHARING) & (column < WIDTH)
     query = tl.load(queries + head * WIDTH + column, mask=real, other=0)
-    past, capacity, cache = _cache_of(table, stride, layer, number // kv_heads, queries)
-    keys = cache + number % kv_heads * capacity * WIDTH
-    values = keys + kv_heads * capacity * WIDTH
+    past, capacity, cache = _cache_of(table, stride, layer, number // SPREAD // kv_heads, queries)
+    keys = cache + number // SPREAD % kv_heads * capacity * WIDTH
+    values = keys if LATENT else keys + kv_heads * capacity * WIDTH
     stop = past + 1
     peak, total = tl.full((QUERIES, 1), -3e38, tl.float32), tl.zeros((QUERIES, 1), tl.float32)
     sums = tl.zeros((QUERIES, BLOCK), tl.float32)
@@ -141,12 +157,18 @@ def attend(
 
 
 @triton.jit
-def merge(parts, totals, out, SPLITS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def merge(
+    parts, totals, sinks, heads, out,
+    HAS_SINKS: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     head, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     split = head * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(totals + split)
     weights = tl.exp(logs - tl.max(logs))
+    total = tl.sum(weights)
+    if HAS_SINKS:
+        total += tl.exp(tl.load(sinks + head % heads) - tl.max(logs))
     at = split[:, None] * WIDTH + column[None, :]
     results = tl.load(parts + at, mask=(column < WIDTH)[None, :])
-    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    merged = tl.sum(results * weights[:, None], 0) / total
     tl.store(out + head * WIDTH + column, merged, mask=column < WIDTH)

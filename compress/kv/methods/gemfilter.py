@@ -80,7 +80,8 @@ class GemFilter(CachePolicy):
                 with suppress(StopForward):
                     factory.forward.run(chunk, scratch, to_come)
         kept = np.zeros_like(inputs.real)
-        for marks, real, state in zip(kept, inputs.real, scratch.layers[index].states, strict=True):
+        states = scratch.attention_layers[index].states
+        for marks, real, state in zip(kept, inputs.real, states, strict=True):
             if real.any():
                 _, cached = state.cached_tokens()
                 selection = self.select(cached, self.budget_for(cached.length), {})

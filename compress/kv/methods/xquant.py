@@ -91,7 +91,8 @@ class XQuant(CacheQuantizer):
                     state.given = Given(new, rotary, last, rebuilt[row])
 
         with ExitStack() as hooks:
-            for layer, module in zip(cache.layers, cache.factory.attention_modules, strict=True):
+            modules = cache.factory.attention_modules
+            for layer, module in zip(cache.attention_layers, modules, strict=True):
                 hook = partial(hand_over, layer)
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             yield
@@ -141,7 +142,7 @@ class InputKV(PackedKV):
     ) -> torch.Tensor:
         given, halves = self.given, self._halves(self.given.inputs.float())
         if not self.length:
-            self._start(q, halves[0].transpose(0, 1))
+            self.start(q, halves[0].transpose(0, 1), scoring.scale)
         self.reserve(len(q))
         exact, past = self.store.exact, self.length - self.store.packed
         exact[:, :, past : past + len(q)] = narrow(halves, exact.dtype)
@@ -157,7 +158,7 @@ class InputKV(PackedKV):
             scale=scoring.scale,
             enable_gqa=True,
         )
-        self.advance(len(q), to_come)
+        self.advance(len(q))
         if isinstance(self.plan.quantizer, CrossLayerXQuant):
             given.rebuilt[:] = [self._packed_inputs()]
         del self.given

@@ -2,7 +2,6 @@
 #include "isa.h"
 
 #include "ceiling_loops.h"
-#include "decoder/attention_loops.h"
 #include "entropy/ans_loops.h"
 #include "input_loops.h"
 #include "integer_loops.h"
@@ -13,10 +12,14 @@
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
 
+namespace compress::decoder_loops {
+extern const DecoderLoops ISA;
+}
+
 namespace compress::isas {
 
 extern const Isa ISA;
-const Isa ISA = {NAME_OF(ISA), &decoder_loops::kLoops, round_token, multiply_panel,
+const Isa ISA = {NAME_OF(ISA), &decoder_loops::ISA, round_token, multiply_panel,
                  multiply_tiles, decode_tile_row, hadamard, round_to_floats, round_to_bytes,
                  round_channels, multiply_channels, read_through, multiply_bytes, spread_row,
                  multiply_two_of_four, add_signed_row, decode_rounds, best_paths};

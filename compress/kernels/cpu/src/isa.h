@@ -1,7 +1,6 @@
 // The inner loops, compiled once for each instruction set and chosen at run time.
 #pragma once
 
-#include "decoder/loops.h"
 #include "entropy/ans_layout.h"
 #include "input_layout.h"
 #include "integer_layout.h"
@@ -10,6 +9,8 @@
 #include "trellis_layout.h"
 
 namespace compress {
+
+struct DecoderLoops;
 
 struct Isa {
   const char* name;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "../isa.h"
+#include "../linear.h"
 #include "../scalar.h"
 #include "../threads.h"
 
@@ -46,18 +47,26 @@ std::vector<Queries> divide_queries(const Batch& batch, int64_t heads, bool only
 Head Attention::head_of(const LayerCache& cache, int kv_head) const {
   const int64_t bytes = cache.capacity * cache.width * (cache.type == CacheType::float32 ? 4 : 2);
   uint8_t* keys = cache.exact + kv_head * bytes;
-  uint8_t* values = keys + kv_heads * bytes;
+  uint8_t* values = cache.is_latent ? keys : keys + kv_heads * bytes;
   return {keys, values, cache.type, cache.width, window, scale, softcap, cache.history, kv_head};
+}
+
+void Attention::check(const LayerCache* cache, int64_t past, int64_t count) const {
+  require(cache && cache->kv_heads == kv_heads && cache->width == width && heads > 0 &&
+              heads % kv_heads == 0 && (!cache->queries || cache->query_heads == heads),
+          "the cache has the wrong shape");
+  const int64_t exact_past = past - cache->history.tokens;
+  require(exact_past >= 0 && exact_past <= cache->capacity - count, "the cache has no room");
 }
 
 void Attention::store(const Batch& batch, int64_t layer, float* qkv) const {
   const int64_t sharing = heads / kv_heads;
   // Without bases, a few tokens are not worth waking a thread for.
-  const bool is_heavy = batch.segments[0].caches[layer]->bases || batch.tokens() > 8;
+  const bool is_heavy = batch.segments[0].layers[layer].cache->bases || batch.tokens() > 8;
   parallel_for(batch.segments.size() * kv_heads, is_heavy ? batch.threads : 1, [&](int64_t task) {
     const Segment& segment = batch.segments[task / kv_heads];
-    const LayerCache& cache = *segment.caches[layer];
-    const int kv_head = task % kv_heads, width = cache.width;
+    const LayerCache& cache = *segment.layers[layer].cache;
+    const int kv_head = task % kv_heads;
     const Head head = head_of(cache, kv_head);
     const int64_t exact_past = segment.past - cache.history.tokens;
     for (int64_t token = 0; token < segment.count; ++token) {
@@ -78,17 +87,18 @@ void Attention::store(const Batch& batch, int64_t layer, float* qkv) const {
   });
 }
 
-void Attention::attend(const Batch& batch, int64_t layer, const float* qkv, float* out,
+void Attention::attend(const Batch& batch, int64_t layer, PerToken all_queries, float* out,
                        bool only_outputs) const {
   const std::vector<Queries> tasks = divide_queries(batch, heads, only_outputs);
   parallel_for(tasks.size(), batch.threads, [&](int64_t index) {
     const auto [segment, number, start, stop, tiled] = tasks[index];
-    const LayerCache& cache = *segment->caches[layer];
-    const int64_t width = cache.width, exact_past = segment->past - cache.history.tokens;
-    const int64_t stride = (heads + 2 * kv_heads) * width, out_stride = heads * width;
+    const LayerCache& cache = *segment->layers[layer].cache;
+    const int64_t exact_past = segment->past - cache.history.tokens;
+    const int64_t stride = all_queries.width, out_stride = heads * width;
     Head head = head_of(cache, number / (heads / kv_heads));
-    if (sinks) head.sink = sinks[number];
-    const float* queries = qkv + segment->first * stride + number * width;
+    if (!sinks.empty()) head.sink = sinks[number];
+    if (sees_whole_images && segment->is_image) head.image_end = exact_past + segment->count;
+    const float* queries = all_queries[segment->first] + number * width;
     float* results = out + segment->first * out_stride + number * width;
     if (tiled)
       loops().attend_tile(head, exact_past + start, stop - start, queries + start * stride, stride,

@@ -105,15 +105,18 @@ void attend_lanes(const Head head, int64_t position, int count, const float* que
   // Spans start at multiples of their size, so a query's result doesn't depend on its tile.
   const int window = smaller(head.window, 1 << 30);
   const int64_t from = (position + 1 - window) & -kTileKeys;
-  for_spans(head, from, position + count, kTileKeys, [&](const Span& span) {
+  const int64_t end = head.image_end ? head.image_end : position + count;
+  const int youngest = head.image_end ? -(1 << 30) : 0;
+  for_spans(head, from, end, kTileKeys, [&](const Span& span) {
     const int keys = span.count;
     widen_rows(span.keys, head.number, span.row, keys, width, widened);
     multiply_rows(scores, keys, nullptr, widened, width, 1, turned, width);
     for (int v = 0; v < kQueryVectors; ++v) {
       const Floats before = peak[v];
       for (int key = 0; key < keys; ++key) {
-        const Words age = lane_numbers() + uint32_t(position + v * kLanes - span.position - key);
-        scores[key][v] = age < unsigned(window) ? capped(head, scores[key][v]) : kHidden;
+        const Ints age = (Ints)lane_numbers() + int(position + v * kLanes - span.position - key);
+        const Ints seen = (Words)(age - youngest) < unsigned(window) - youngest;
+        scores[key][v] = seen ? capped(head, scores[key][v]) : kHidden;
         peak[v] = larger(peak[v], scores[key][v]);
       }
       keep[v] = exponential(before - peak[v]);
@@ -277,8 +280,6 @@ void attend(const Head& head, int64_t position, const float* query, float* out) 
   const float inverse = inverse_total(head, splat<Floats>(sum_of(total)), peak)[0];
   for (int i = 0; i < width; ++i) out[i] *= inverse;
 }
-
-const DecoderLoops kLoops = {normalise, rotate, change_basis, gate, store_row, attend, attend_tile};
 
 }  // namespace
 }  // namespace compress::decoder_loops

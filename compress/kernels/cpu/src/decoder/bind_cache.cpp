@@ -1,4 +1,4 @@
-#include "bind_cache.h"
+#include "bindings.h"
 
 #include "../linear.h"
 
@@ -75,12 +75,13 @@ void init_layer(OwningLayerCache* self, Array<uint8_t, 4> exact, CacheType type,
                 int64_t packed_tokens, MaybeArray<float, 4> bases,
                 std::optional<Array<uint8_t, 3>> queries) {
   const int64_t heads = exact.shape(1), capacity = exact.shape(2), row_bytes = exact.shape(3);
-  const int64_t width = row_bytes / bytes_of_exact(type);
-  require(exact.shape(0) == 2 && heads > 0 && width > 0 && width <= kMaxHeadWidth &&
+  const int64_t sides = exact.shape(0), width = row_bytes / bytes_of_exact(type);
+  require(sides >= 1 && sides <= 2 && heads > 0 && width > 0 && width <= kMaxHeadWidth &&
               capacity < 1 << 30 && packed_tokens >= 0,
           "the cache has the wrong shape");
   OwningLayerCache layer;
   static_cast<LayerCache&>(layer) = {exact.data(), type, capacity, int(heads), int(width)};
+  layer.is_latent = sides == 1;
   layer.held = nb::make_tuple(exact, pages, bases, queries);
   for (nb::handle item : pages) {
     const OwningPage& page = nb::cast<const OwningPage&>(item);
@@ -105,34 +106,38 @@ void init_layer(OwningLayerCache* self, Array<uint8_t, 4> exact, CacheType type,
   new (self) OwningLayerCache(std::move(layer));
 }
 
+void init_recurrent(OwningRecurrentCache* self, Array<float, 1> before,
+                    std::vector<Array<float, 1>> after) {
+  RecurrentCache states{int64_t(before.size()), before.data(), {}};
+  require(!after.empty(), "a step must leave a state");
+  for (const auto& state : after) {
+    require(state.size() == before.size(), "the states differ in size");
+    states.after.push_back(state.data());
+  }
+  new (self) OwningRecurrentCache{std::move(states), nb::make_tuple(before, after)};
+}
+
 void attend(const OwningLayerCache& cache, Array<float, 3> qkv, Array<float, 3> out, int64_t past,
             bool tiled, int64_t window, float scale, float softcap, MaybeArray<float, 1> sinks,
             int threads) {
   const int64_t tokens = out.shape(0), heads = out.shape(1);
-  const Attention attention{heads, cache.kv_heads, window, scale, softcap, data_or_null(sinks)};
-  cache.check(attention, past, tokens);
+  const Attention attention{heads, cache.kv_heads, cache.width,   window,
+                            scale, softcap,        copy_of(sinks)};
+  attention.check(&cache, past, tokens);
   require(has_shape(qkv, tokens, heads + 2 * cache.kv_heads, cache.width) &&
               has_shape(out, tokens, heads, cache.width) && (!sinks || has_shape(*sinks, heads)) &&
-              window > 0 && threads > 0,
+              tokens > 0 && window > 0 && threads > 0,
           "the queries have the wrong shape");
-  const LayerCache* caches[] = {&cache};
-  const Segment segments[] = {{0, tokens, past, tiled ? tokens : 0, tokens, caches}};
+  const LayerState layers[] = {{&cache}};
+  const Segment segments[] = {{0, tokens, past, tiled ? tokens : 0, tokens, layers}};
   const Batch batch{segments, threads};
   nb::gil_scoped_release unlocked;
   attention.store(batch, 0, qkv.data());
-  attention.attend(batch, 0, qkv.data(), out.data(), false);
+  const PerToken queries{qkv.data(), (heads + 2 * cache.kv_heads) * cache.width};
+  attention.attend(batch, 0, queries, out.data(), false);
 }
 
 }  // namespace
-
-void OwningLayerCache::check(const Attention& attention, int64_t past, int64_t count) const {
-  require(attention.kv_heads == kv_heads && attention.heads > 0 &&
-              attention.heads % kv_heads == 0 && (!queries || attention.heads == query_heads),
-          "the cache has the wrong shape");
-  require(count > 0, "there are no tokens");
-  require(past >= history.tokens && past - history.tokens <= capacity - count,
-          "the cache has no room");
-}
 
 void bind_cache(nb::module_& module) {
   using namespace nb::literals;
@@ -150,6 +155,8 @@ void bind_cache(nb::module_& module) {
            "exponents"_a = nb::none(), "channel_scales"_a = nb::none(),
            "channel_offsets"_a = nb::none(), "byte_levels"_a = nb::none());
   nb::class_<OwningPage>(module, "Page").def("__init__", init_page);
+  nb::class_<OwningRecurrentCache>(module, "RecurrentCache")
+      .def("__init__", init_recurrent, "before"_a.noconvert(), "after"_a.noconvert());
   nb::class_<OwningLayerCache>(module, "LayerCache")
       .def("__init__", init_layer, "exact"_a.noconvert(), "type"_a, "pages"_a = nb::tuple(),
            "packed_tokens"_a = 0, "bases"_a = nb::none(), "queries"_a.noconvert() = nb::none())

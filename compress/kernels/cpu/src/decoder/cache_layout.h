@@ -5,7 +5,7 @@
 
 namespace compress {
 
-constexpr int kMaxHeadWidth = 256;
+constexpr int kMaxHeadWidth = 576;  // DeepSeek's latent, with its rotated part.
 
 // How a row holds its values. The first three are also the types of a cache's exact part.
 enum class CacheType { float32, bfloat16, float16, int8, float8, table, sparse };
@@ -50,6 +50,8 @@ struct Head {
   History history = {};
   int number = 0;        // Which of a page's heads it is.
   float sink = kHidden;  // The score of a key that has no value.
+  // In an image, a tile's queries see all positions before this one, the later ones too.
+  int64_t image_end = 0;
 };
 
 }  // namespace compress

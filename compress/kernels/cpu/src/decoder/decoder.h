@@ -2,38 +2,25 @@
 // The structs mirror those of arch/spec.py, with weights in place of modules' names.
 #pragma once
 
-#include "attention.h"
+#include "mixer.h"
 #include "mlp.h"
 
 namespace compress {
 
-constexpr int kNoRope = -1;
-
-struct Step : Batch {
-  const float* rotations;  // [tables, tokens, (cos, sin), half]
-  int half;
+struct LayerInput {
+  Projection gate, down;
+  Norm norm;
+  Activation activation;
 };
 
-struct SelfAttention {
-  // The two norms are over each head, or over all heads at once, as their widths tell.
-  SelfAttention(Projection qkv, Projection out, int head_dim, Norm query_norm, Norm key_norm,
-                int rope, int64_t window, float scale, float softcap);
-
-  // Reads x[tokens, width], and fills heads[tokens, out.columns].
-  void attend(const Step&, int64_t layer, const float* x, float* heads, bool only_outputs) const;
-
-  Projection qkv, out;
-  int head_dim;
-  Norm query_norm, key_norm;
-  int rope;  // Which of the step's tables it takes.
-  Attention attention;
-};
-
+// It may lack its mixer or its MLP.
 struct Block {
-  SelfAttention mixer;
-  Mlp mlp;
+  std::shared_ptr<const Mixer> mixer;
+  std::shared_ptr<const Mlp> mlp;
   Norm before_mixer, after_mixer, before_mlp, after_mlp;
   float residual_gain;
+  std::optional<LayerInput> layer_input = {};
+  float output_scale = 1;
 };
 
 // It changes nothing of its own as it runs, so threads may share it.
@@ -42,12 +29,14 @@ class Decoder {
   Decoder(const Linear& embedding, float embedding_gain, std::vector<Block> blocks, Norm norm,
           Projection head);
 
-  // Fills logits[outputs, vocabulary], for the outputs of all segments in turn.
-  void step(const Step&, const int64_t* ids, float* logits) const;
-
+  // Throws unless the step's states and inputs are for this decoder.
+  void check(const Step&) const;
   void embed(const int64_t* ids, int64_t tokens, float* hidden, int threads) const;
-  // Changes hidden[tokens, width], and returns its tokens. It can drop all but the outputs.
-  int64_t run_block(const Step&, int64_t index, float* hidden, bool only_outputs) const;
+  // Fills logits[outputs, vocabulary], for the outputs of all segments in turn. Their last hidden
+  // states are left at the start of hidden[tokens, width].
+  void step(const Step&, float* hidden, float* logits) const;
+
+  void run_block(const Step&, int64_t index, float* hidden) const;
   void read_out(const float* hidden, int64_t tokens, float* logits, int threads) const;
 
   const Linear& embedding;
@@ -56,6 +45,14 @@ class Decoder {
   const Norm norm;
   const Projection head;
   const int64_t width;
+
+ private:
+  // A block's two halves: up to the mixer's last projection, and from there on.
+  void mix(const Step&, int64_t index, const float* hidden, float* mixed, bool only_outputs) const;
+  void finish_block(const Step&, int64_t index, const float* mixed, float* hidden) const;
+  void add_layer_input(const Step&, int64_t index, float* hidden) const;
+
+  int64_t last_remembering_ = 0;  // Later blocks run only for the tokens that give logits.
 };
 
 }  // namespace compress

@@ -52,17 +52,45 @@ void change_basis(float* x, const float* basis, int width) {
   memcpy(x, turned, width * sizeof(float));
 }
 
-void gate(Activation activation, const float* gate, const float* up, int64_t count, float* out) {
-  const auto part = [&](int64_t first, int bytes) __attribute__((always_inline)) {
-    Floats x{}, y{};
-    memcpy(&x, gate + first, bytes);
-    memcpy(&y, up + first, bytes);
-    y *= x * sigmoid(activation == Activation::silu ? x : x * (1.5957691f + 0.07135481f * x * x));
-    memcpy(out + first, &y, bytes);
-  };
+// Calls body(first, bytes) for each vector of `count` floats, of which the last may be short.
+template <class Body>
+ALWAYS_INLINE void for_vectors(int64_t count, Body body) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) part(i, sizeof(Floats));
-  if (i < count) part(i, (count - i) * sizeof(float));
+  for (; i + kLanes <= count; i += kLanes) body(i, sizeof(Floats));
+  if (i < count) body(i, (count - i) * sizeof(float));
+}
+
+ALWAYS_INLINE Floats activated(Activation activation, Floats x) {
+  if (activation == Activation::silu) return x * sigmoid(x);
+  if (activation == Activation::sigmoid) return sigmoid(x);
+  if (activation == Activation::relu2) return x < 0.0f ? 0.0f : x * x;
+  return x * sigmoid(x * (1.5957691f + 0.07135481f * x * x));
+}
+
+void gate(Activation activation, const float* gate, const float* up, int64_t count, float* out) {
+  for_vectors(count, [&](int64_t first, int bytes) __attribute__((always_inline)) {
+    Floats x{}, y = splat<Floats>(1.0f);
+    memcpy(&x, gate + first, bytes);
+    if (up) memcpy(&y, up + first, bytes);
+    y *= activated(activation, x);
+    memcpy(out + first, &y, bytes);
+  });
+}
+
+void gate_clamped(Clamp clamp, const float* pairs, int64_t count, float* out) {
+  for_vectors(count, [&](int64_t first, int bytes) __attribute__((always_inline)) {
+    float both[2 * kLanes] = {};
+    memcpy(both, pairs + 2 * first, 2 * bytes);
+    Floats x, y;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      x[lane] = both[2 * lane];
+      y[lane] = both[2 * lane + 1];
+    }
+    x = x > clamp.limit ? clamp.limit : x;
+    y = y > clamp.limit ? clamp.limit : y < -clamp.limit ? -clamp.limit : y;
+    y = (y + 1) * x * sigmoid(clamp.alpha * x);
+    memcpy(out + first, &y, bytes);
+  });
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include "../integer.h"
 #include "../isa.h"
-#include "loops.h"
 
 namespace compress {
 
@@ -11,6 +10,14 @@ void Norm::apply(const float* x, int64_t width, float* out) const {
     current_isa().decoder->normalise(x, weight.data(), eps, width, out);
   else if (out != x)
     std::copy_n(x, width, out);
+}
+
+void Norm::apply_to_each(float* x, int64_t count) const {
+  for (int64_t at = 0; width() && at < count; at += width()) apply(x + at, width(), x + at);
+}
+
+void gate(Activation activation, const float* gates, const float* up, int64_t count, float* out) {
+  current_isa().decoder->gate(activation, gates, up, count, out);
 }
 
 Projection::Projection(std::vector<const Linear*> parts, std::vector<float> bias)

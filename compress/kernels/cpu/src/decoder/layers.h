@@ -6,6 +6,7 @@
 #include "../linear.h"
 #include "../scalar.h"
 #include "../threads.h"
+#include "loops.h"
 
 namespace compress {
 
@@ -18,6 +19,8 @@ struct Norm {
 
   // For one vector. An absent norm copies it.
   void apply(const float* x, int64_t width, float* out) const;
+  // In place, for each of the vectors that lie end to end in x[count].
+  void apply_to_each(float* x, int64_t count) const;
   int64_t width() const { return weight.size(); }
   bool fits(int64_t wanted) const { return weight.empty() || width() == wanted; }
 };
@@ -45,6 +48,9 @@ void for_tokens(int64_t tokens, int threads, const Body& body) {
       body(token);
   });
 }
+
+// out = activation(gates) * up, where no `up` is 1. It may be in place.
+void gate(Activation, const float* gates, const float* up, int64_t count, float* out);
 
 inline void add_scaled(float* sum, const float* x, float factor, int64_t count) {
   for (int64_t i = 0; i < count; ++i) sum[i] += factor * x[i];

@@ -6,8 +6,28 @@
 namespace compress {
 
 constexpr int kTileQueries = 64;
+constexpr int kStrip = 16;  // The columns of a recurrent state that lie together: one cache line.
 
-enum class Activation { silu, gelu_tanh };
+enum class Activation { silu, gelu_tanh, relu2, sigmoid };
+
+struct Clamp {
+  float alpha, limit;
+};
+
+// Some tokens' pass over a strip [rows, kStrip] of one head's recurrent state.
+struct Scan {
+  const float* before;
+  float* after;
+  int rows, columns;
+  int64_t tokens;
+  bool is_delta;
+  const float *queries, *keys, *values;
+  int64_t stride;
+  const float *decays, *strengths;
+  int64_t factor_stride;
+  float* out;
+  int64_t out_stride;
+};
 
 struct DecoderLoops {
   void (*normalise)(const float* x, const float* weight, float eps, int64_t count, float* out);
@@ -15,7 +35,12 @@ struct DecoderLoops {
   void (*rotate)(float* x, const float* cos, const float* sin, int half);
   // x = x basis, for a width that is a multiple of 16.
   void (*change_basis)(float* x, const float* basis, int width);
+  // out = activation(gate) * up, where no `up` is 1.
   void (*gate)(Activation, const float* gate, const float* up, int64_t count, float* out);
+  void (*gate_clamped)(Clamp, const float* pairs, int64_t count, float* out);
+  void (*convolve)(const float* const* rows, int taps, const float* weight, const float* bias,
+                   int64_t channels, float* out);
+  void (*scan)(const Scan&);
   // Writes x as one of rows[positions, width].
   void (*store_row)(CacheType, void* rows, int64_t position, const float* x, int width);
   void (*attend)(const Head&, int64_t position, const float* query, float* out);

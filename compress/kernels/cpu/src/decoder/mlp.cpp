@@ -43,21 +43,27 @@ void keep_best_groups(float* ranks, int64_t count, int groups, int kept) {
 
 }  // namespace
 
-GatedMlp::GatedMlp(Projection gate_up_, Projection down_, Activation activation)
-    : gate_up(std::move(gate_up_)), down(std::move(down_)), activation(activation) {
-  require(gate_up.rows == 2 * down.columns && gate_up.columns == down.rows,
+DenseMlp::DenseMlp(Projection inputs, Projection down, std::variant<Activation, Clamp> activation)
+    : inputs_(std::move(inputs)), down_(std::move(down)), activation_(activation) {
+  const bool is_plain = inputs_.rows == down_.columns && !std::get_if<Clamp>(&activation_);
+  require((is_plain || inputs_.rows == 2 * down_.columns) && inputs_.columns == down_.rows,
           "the MLP's shapes do not fit");
 }
 
-void GatedMlp::apply(const float* x, int64_t tokens, float* y, int threads) const {
-  const int64_t size = down.columns;
-  const Temporary both(tokens * 2 * size), gated(tokens * size);
-  gate_up.apply(x, tokens, both.data, threads);
+void DenseMlp::apply(const float* x, int64_t tokens, float* y, int threads) const {
+  const int64_t size = down_.columns;
+  const Temporary projected(tokens * inputs_.rows), activated(tokens * size);
+  inputs_.apply(x, tokens, projected.data, threads);
   for_tokens(tokens, threads, [&](int64_t token) {
-    const float* gate = both.data + token * 2 * size;
-    current_isa().decoder->gate(activation, gate, gate + size, size, gated.data + token * size);
+    const float* row = projected.data + token * inputs_.rows;
+    const float* up = inputs_.rows > size ? row + size : nullptr;
+    float* result = activated.data + token * size;
+    if (const Clamp* clamp = std::get_if<Clamp>(&activation_))
+      current_isa().decoder->gate_clamped(*clamp, row, size, result);
+    else
+      gate(std::get<Activation>(activation_), row, up, size, result);
   });
-  down.apply(gated.data, tokens, y, threads);
+  down_.apply(activated.data, tokens, y, threads);
 }
 
 void Router::choose(float* scores, Choice* chosen) const {
@@ -76,38 +82,71 @@ void Router::choose(float* scores, Choice* chosen) const {
     chosen[rank] = {expert, scores[expert]};
     total += scores[expert];
   }
-  for (int rank = 0; rank < top_k; ++rank) chosen[rank].weight *= normalise ? scale / total : scale;
+  for (Choice* choice = chosen; choice < chosen + top_k; ++choice) {
+    choice->weight *= normalise ? scale / total : scale;
+    if (!expert_scales.empty()) choice->weight *= expert_scales[choice->expert];
+  }
 }
 
-Experts::Experts(Router router, std::vector<GatedMlp> experts, std::optional<GatedMlp> shared,
-                 std::optional<Projection> shared_gate)
+Experts::Experts(Router router, std::vector<DenseMlp> experts, std::optional<DenseMlp> shared,
+                 std::optional<Projection> shared_gate, std::optional<Latent> latent)
     : router_(std::move(router)),
       experts_(std::move(experts)),
       shared_(std::move(shared)),
-      shared_gate_(std::move(shared_gate)) {
+      shared_gate_(std::move(shared_gate)),
+      latent_(std::move(latent)) {
   const Router& r = router_;
   const int64_t count = experts_.size();
-  require(r.logits.rows == count && (r.bias.empty() || int64_t(r.bias.size()) == count) &&
+  const auto fits = [&](const auto& each) { return each.empty() || std::ssize(each) == count; };
+  require(r.logits.rows == count && fits(r.bias) && fits(r.expert_scales) &&
               r.groups > 0 && count % r.groups == 0 && (r.groups == 1 || count / r.groups > 1) &&
               r.top_groups > 0 && r.top_groups <= r.groups && r.top_k > 0 &&
               r.top_k <= r.top_groups * (count / r.groups),
           "the router does not fit its experts");
-  for (const GatedMlp& expert : experts_)
-    require(expert.width() == width(), "an expert's shapes do not fit");
+  const int64_t inner = latent_ ? latent_->first.rows : width();
+  require(!latent_ || (latent_->first.columns == width() && latent_->second.columns == inner &&
+                       latent_->second.rows == width()),
+          "the experts' latent projections do not fit");
+  for (const DenseMlp& expert : experts_)
+    require(expert.width() == inner, "an expert's shapes do not fit");
   require(!shared_ || shared_->width() == width(), "the shared expert's shapes do not fit");
   require(!shared_gate_ || (shared_ && shared_gate_->rows == 1 && shared_gate_->columns == width()),
           "the shared expert's gate does not fit");
 }
 
 void Experts::apply(const float* x, int64_t tokens, float* y, int threads) const {
+  apply_routed(x, x, tokens, y, threads);
+}
+
+void Experts::apply_routed(const float* routed, const float* x, int64_t tokens, float* y,
+                           int threads) const {
   const int64_t count = experts_.size(), top_k = router_.top_k, size = width();
-  const Temporary scores(tokens * count);
-  router_.logits.apply(x, tokens, scores.data, threads);
+  const Temporary scores(tokens * count), gates(tokens), shared(shared_ ? tokens * size : 0);
+  router_.logits.apply(routed, tokens, scores.data, threads);
   std::vector<Choice> choices(tokens * top_k);
   for_tokens(tokens, threads, [&](int64_t token) {
     router_.choose(scores.data + token * count, &choices[token * top_k]);
   });
+  if (shared_gate_) shared_gate_->apply(x, tokens, gates.data, threads);
+  if (shared_) shared_->apply(x, tokens, shared.data, threads);
+  if (latent_) {
+    const Temporary narrow(tokens * latent_->first.rows);
+    latent_->first.apply(x, tokens, narrow.data, threads);
+    mix(choices, narrow.data, tokens, narrow.data, threads);
+    latent_->second.apply(narrow.data, tokens, y, threads);
+  } else {
+    mix(choices, x, tokens, y, threads);
+  }
+  if (!shared_) return;
+  for_tokens(tokens, threads, [&](int64_t token) {
+    const float weight = shared_gate_ ? logistic(gates.data[token]) : 1;
+    add_scaled(y + token * size, shared.data + token * size, weight, size);
+  });
+}
 
+void Experts::mix(const std::vector<Choice>& choices, const float* x, int64_t tokens, float* y,
+                  int threads) const {
+  const int64_t count = experts_.size(), top_k = router_.top_k, size = experts_[0].width();
   // A counting sort gives each choice a row, so that an expert's inputs are neighbours.
   std::vector<int64_t> starts(count + 1), row_of(choices.size()), chosen;
   for (size_t i = 0; i < choices.size(); ++i) row_of[i] = starts[choices[i].expert + 1]++;
@@ -130,19 +169,40 @@ void Experts::apply(const float* x, int64_t tokens, float* y, int threads) const
     experts_[expert].apply(inputs, starts[expert + 1] - first, inputs, by_expert ? 1 : threads);
   });
 
-  const Temporary gates(tokens);
-  if (shared_gate_) shared_gate_->apply(x, tokens, gates.data, threads);
-  if (shared_) shared_->apply(x, tokens, y, threads);
   // Each token adds up in the order of its own choices, so the batch can't change its rounding.
   for_tokens(tokens, threads, [&](int64_t token) {
     float* sum = y + token * size;
-    if (!shared_) std::fill_n(sum, size, 0.0f);
-    if (shared_gate_) {
-      const float gate = logistic(gates.data[token]);
-      for (int64_t i = 0; i < size; ++i) sum[i] *= gate;
-    }
+    std::fill_n(sum, size, 0.0f);
     for (int64_t i = token * top_k; i < (token + 1) * top_k; ++i)
       add_scaled(sum, rows.data + row_of[i] * size, choices[i].weight, size);
+  });
+}
+
+SideBySide::SideBySide(DenseMlp dense, Experts experts, Norms norms)
+    : dense_(std::move(dense)), experts_(std::move(experts)), norms_(std::move(norms)) {
+  const Norms& n = norms_;
+  require(experts_.width() == width(), "the mixture's width does not fit");
+  for (const Norm& norm :
+       {n.before_dense, n.after_dense, n.before_router, n.before_experts, n.after_experts})
+    require(norm.fits(width()), "a norm's shape does not fit");
+}
+
+void SideBySide::apply(const float* x, int64_t tokens, float* y, int threads) const {
+  const int64_t size = width();
+  const Temporary routed(tokens * size), mixed(tokens * size);
+  for_tokens(tokens, threads, [&](int64_t token) {
+    const int64_t at = token * size;
+    norms_.before_router.apply(x + at, size, routed.data + at);
+    norms_.before_experts.apply(x + at, size, mixed.data + at);
+    norms_.before_dense.apply(x + at, size, y + at);
+  });
+  dense_.apply(y, tokens, y, threads);
+  experts_.apply_routed(routed.data, mixed.data, tokens, mixed.data, threads);
+  for_tokens(tokens, threads, [&](int64_t token) {
+    const int64_t at = token * size;
+    norms_.after_dense.apply(y + at, size, y + at);
+    norms_.after_experts.apply(mixed.data + at, size, mixed.data + at);
+    add_scaled(y + at, mixed.data + at, 1, size);
   });
 }
 
