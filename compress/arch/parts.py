@@ -79,8 +79,7 @@ class Parts:
             self.name(layer),
             mixer or self.attention(layer.self_attn),
             mlp or self.mlp(layer.mlp),
-            **changes,
-            **{role: self.norm(getattr(layer, name)) for role, name in norms.items()},
+            **changes | {role: self.norm(getattr(layer, name)) for role, name in norms.items()},
         )
 
     def attention(self, module: Any, **changes: Any) -> Attention:

@@ -63,8 +63,8 @@ class CpuBackend(NativeBackend):
             given, _, layer_embeddings, additions, _ = _joined([e.embedded for e in chunk])
             hidden[:] = given.numpy()
         if self.spec.per_layer_embedding:
-            tensors = map(torch.from_numpy, (ids, hidden))
-            layer_inputs = self.layer_inputs(*tensors, layer_embeddings)
+            given = torch.from_numpy(hidden)
+            layer_inputs = self.layer_inputs(torch.from_numpy(ids), given, layer_embeddings)
         for entry in chunk:
             entry.sequence.reserve(len(entry.tokens), entry.guesses)
         per_token = map(as_array, (self.rotary(chunk), layer_inputs, additions))

@@ -133,7 +133,7 @@ def _extend(
     if isinstance(state, RecurrentState):
         state.read(layer, row, length)
     elif isinstance(state, DenseKV):
-        kept = slice(None)
+        kept: Any = slice(None)
         if real is not None:
             kept = real[len(real) - layer.keys.shape[2] :].nonzero()[:, 0]
         keys, values = (_last(side[row][:, kept], missing) for side in (layer.keys, layer.values))
@@ -151,7 +151,8 @@ def _lengths(cache: Any) -> set[int]:
 
 
 def _check_fits(layer: Any, state: LayerState, sequences: int) -> None:
-    found = wanted = None
+    found: tuple[int, ...] = ()
+    wanted: tuple[int, ...] = ()
     if isinstance(state, RecurrentState):
         wanted = (sequences, state.mixer.convolution.channels)
     elif isinstance(state, DenseKV):

@@ -38,7 +38,8 @@ class _MediaBackend(Backend):
     def _read(self, entry: Entry) -> torch.Tensor:
         model, sequence = self.model, entry.sequence
         ids = torch.tensor([entry.tokens], device=model.device)
-        arguments = prepare(model, ids, **self._media).arguments | {"logits_to_keep": entry.logits}
+        arguments = prepare(model, ids, **self._media).arguments
+        arguments["logits_to_keep"] = entry.logits
         inputs = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **arguments)
         output = NativeForward(self._native, self._engine)(**inputs, return_dict=True)
         read_cache(output.cache, [sequence], None)

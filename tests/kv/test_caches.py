@@ -12,6 +12,8 @@ from compress.kv import QuantizedKVCache, Spec
 
 TIGHT = "window=4,step=8"
 
+HYBRIDS = ["qwen3_5_text", "lfm2", "nemotron_h"]
+
 
 def generated(model, spec=None, **options):
     ids, mask = padded([20, 100])
@@ -20,7 +22,7 @@ def generated(model, spec=None, **options):
     return model.generate(ids, attention_mask=mask, return_dict_in_generate=True, **options)
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gemma2", "opt"])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "gemma2", "opt", *HYBRIDS])
 def test_sixteen_bits_are_the_ordinary_cache(family):
     model = tiny.model(family)
     found, expected = generated(model, f"16bit:{TIGHT}"), generated(model)
@@ -50,6 +52,18 @@ def test_a_long_prompt_goes_in_chunks(monkeypatch):
     assert capacities == [44, 64, 64, 64, 64]
     assert {states.shape[1] for states in output.hidden_states} == {300}
     assert tiny.relative_error(output.logits, tiny.logits(model, ids)) < 0.01
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+@torch.no_grad()
+def test_a_hybrids_modules_go_on_from_a_quantized_cache(family):
+    model, ids = tiny.model(family), tiny.ids(2, 80)
+    past = compress.make_cache(model, "int4")
+    model(ids[:, :70], cache=past)
+    found = model(ids[:, 70:], cache=past).logits
+    assert 1e-3 < tiny.relative_error(found, tiny.logits(model, ids)[:, 70:]) < 0.2
+    with pytest.raises(compress.CompressError, match="recurrent one can't take them back"):
+        past.crop(-5)
 
 
 @torch.no_grad()

@@ -20,6 +20,9 @@ class Graph:
 
     def capture_begin(self, *args, **kwargs):
         self._gpu.capture = self
+        # Kernels also write through tables of addresses, so any memory on the GPU may change.
+        with torch._C.DisableTorchFunction():
+            self._before = {id(s): (s, s.clone()) for s in list(self._gpu.storages.values())}
 
     def record(self, call, inputs):
         """Makes the call, because only that gives its outputs' shapes. `capture_end` undoes it."""

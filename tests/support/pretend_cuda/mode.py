@@ -53,6 +53,7 @@ class Gpu:
         self.counts, self.kernels = Counter(), Counter()
         self.refusals = []
         self.capture = None
+        self.storages = weakref.WeakValueDictionary()
         self.is_present = True
 
     def holds(self, tensor):
@@ -65,6 +66,7 @@ class Gpu:
             if self.allocated + storage.nbytes() > self.memory:
                 raise torch.OutOfMemoryError("The pretend GPU is out of memory.")
             storage.is_on_gpu = True
+            self.storages[id(storage)] = storage
             self._allocate(storage.nbytes())
             weakref.finalize(storage, self._allocate, -storage.nbytes())
         return tensor
