@@ -25,14 +25,16 @@ from compress.util.files import write_json
 
 MODELFILE = "Modelfile"
 PROJECTOR = "mmproj-"  # llama.cpp finds a vision tower's file on the Hub by this start.
+# The schemes that are one type each, and no mix.
+TYPES = ("Q3_K", "Q4_K", "Q4_0", "IQ4_NL", "Q5_K", "Q5_0", "Q6_K", "Q8_0")
 SETTINGS_BYTES = 4096  # More than all settings take, apart from the tokenizer's.
 
 
 class Gguf(Exporter):
     name = GGUF
-    schemes = ("Q4_K_M", "Q4_K", "Q4_0", "IQ4_NL", "Q5_0", "Q6_K", "Q8_0")
-    released = ("Q4_K_M", "Q6_K", "Q8_0")
-    menu: ClassVar = [{"scheme": scheme} for scheme in schemes[1:]]
+    released = ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
+    schemes = tuple(dict.fromkeys(("Q4_K_M", *released, *TYPES)))
+    menu: ClassVar = [{"scheme": scheme} for scheme in TYPES]
 
     def holds(self, format: Format) -> bool:
         return type_of(format) is not None
@@ -124,7 +126,7 @@ class Gguf(Exporter):
 
     def release_usage(self, path: str, label: str, repo: str | None, files: list[str]) -> Usage:
         usage = self.usage(path)
-        if repo is not None and label in self.schemes:  # Both engines know files by their types.
+        if repo is not None and not label[0].isdigit():  # Both engines know files by their types.
             usage.commands["llama.cpp"] = f"llama-server -hf {repo}:{label}"
             usage.commands["Ollama"] = f"ollama run hf.co/{repo}:{label}"
         elif repo is not None:
