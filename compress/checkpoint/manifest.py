@@ -43,7 +43,7 @@ class Manifest(_Record):
     written_by: str
     model_class: str | None = None  # In transformers. None is the causal language model's.
     weights: list[Group]
-    tied: dict[str, str] = {}  # A head, and the embedding whose weight it uses.
+    tied: dict[str, str] = {}  # A head or a twin, and the embedding whose weight it uses.
     embedding_gain: float = 1.0
     unused_tensors: list[str] = []  # Of the source, which its model class ignores.
     source: Origin | None = None

@@ -73,7 +73,8 @@ def unpack_modules(model: PreTrainedModel, names: Iterable[str]) -> None:
     if not chosen:
         return
     manifest = Manifest.parse(vars(model.config.quantization_config))
-    ties = {head: first for head, first in manifest.tied.items() if {head, first} & chosen}
+    tables = {manifest.tied.get(name, name) for name in chosen}
+    ties = {head: first for head, first in manifest.tied.items() if first in tables}
     chosen |= {*ties, *ties.values()}
     for name in sorted(chosen, key=lambda name: name not in ties):  # A head reads its embedding.
         modules[name].unpack()

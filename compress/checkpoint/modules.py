@@ -8,9 +8,9 @@ from transformers import PreTrainedModel
 from compress.checkpoint.manifest import Manifest
 from compress.errors import CompressError
 from compress.models.modules.experts import can_split, split_experts
+from compress.models.modules.matrices import packed_like
 from compress.models.modules.packed import (
     PackedEmbedding,
-    PackedLinear,
     PackedModule,
     PackedProjection,
 )
@@ -45,14 +45,13 @@ def place_packed_modules(
                 f"the checkpoint's format for {stored} does not fit the model: "
                 "restore its config.json"
             )
-        dtype = module.weight.dtype
+        dtype, tied_to = module.weight.dtype, placed.get(manifest.tied.get(stored, ""))
         if isinstance(module, nn.Embedding):
-            placed[stored] = PackedEmbedding(format, dtype, manifest.embedding_gain)
+            placed[stored] = PackedEmbedding(format, dtype, manifest.embedding_gain, tied_to)
         elif stored.rsplit(".", 2)[0] in mixtures:
             placed[stored] = PackedProjection(format, dtype)
         else:
-            tied_to = placed.get(manifest.tied.get(stored, ""))
-            placed[stored] = PackedLinear(format, dtype, module.bias, tied_to)
+            placed[stored] = packed_like(module, format, dtype, tied_to)
         model.set_submodule(name, placed[stored])
     return placed
 

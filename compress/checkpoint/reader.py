@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from compress.checkpoint.companions import copy_companions
 from compress.checkpoint.config import without_manifest
@@ -15,6 +14,7 @@ from compress.checkpoint.modules import Naming, place_packed_modules
 from compress.checkpoint.verify import check_folder, check_tensors
 from compress.formats import Dense, Format, TensorSpec, Weight
 from compress.models.modules.experts import SplitExperts
+from compress.models.modules.matrices import from_matrix, to_matrix
 from compress.models.source import hub
 from compress.models.source.chat import expose_template
 from compress.models.source.config import read_config
@@ -132,10 +132,10 @@ class CheckpointReader(ModelReader):
         if isinstance(experts, SplitExperts):
             for index, matrix in enumerate(dense.mT if experts.is_transposed else dense):
                 self._decode(f"{owner}.{experts.side_of(leaf)}.{index}", matrix)
-        else:
-            is_transposed = isinstance(self.skeleton.get_submodule(owner), Conv1D)
-            self._decode(owner, dense.T if is_transposed else dense)
-        return dense
+            return dense
+        module = self.skeleton.get_submodule(owner)
+        self._decode(owner, matrix := to_matrix(module, dense))
+        return from_matrix(module, matrix)
 
     def config(self) -> dict[str, Any]:
         return without_manifest(hub.read_json(self.location.folder / hub.CONFIG))

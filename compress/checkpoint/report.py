@@ -10,11 +10,13 @@ from pydantic import BaseModel
 
 from compress.checkpoint.manifest import Manifest
 from compress.display import log, size
+from compress.models.source import sentence
 from compress.util.files import write_json
 
 REPORT = "compression_report.json"
 RECIPE = "recipe.yaml"
 CARD = "README.md"
+PLACE = '"path/or/name/of/this/model"'
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
@@ -65,7 +67,7 @@ def write_report(
 def _card(
     manifest: Manifest, report: Report, recipe: str, sources: list[Path], is_plain: bool
 ) -> str:
-    metadata = {"library_name": "transformers"}
+    metadata = {"library_name": library_of(sources)}
     metadata |= {} if manifest.model_class else {"pipeline_tag": "text-generation"}
     metadata |= inherited_metadata(sources)
     title = "A compressed model"
@@ -75,6 +77,9 @@ def _card(
     need = (
         ". It loads in transformers alone, or" if is_plain else ", which is also needed to load it"
     )
+    loading = f"\nmodel = compress.load({PLACE})"
+    if name := sentence_class(sources):
+        loading = f"from sentence_transformers import {name}\n\nmodel = {name}({PLACE})"
     errors = [layer.error for layer in report.layers] or [0.0]
     # Longer than any run of backticks in the recipe, so that a pattern cannot end the block.
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", recipe)))
@@ -87,8 +92,7 @@ Made by compress-toolkit {manifest.written_by}{need}:
 
 ```python
 import compress
-
-model = compress.load("path/or/name/of/this/model")
+{loading}
 ```
 
 | | |
@@ -109,11 +113,27 @@ model = compress.load("path/or/name/of/this/model")
 
 
 def inherited_metadata(sources: list[Path]) -> dict[str, Any]:
-    """The metadata of the source's card. A base's counts for more than its adapter's."""
+    """What a card keeps of the source's."""
+    metadata = _stated_metadata(sources)
+    return {key: metadata[key] for key in INHERITED if key in metadata}
+
+
+def sentence_class(sources: list[Path]) -> str | None:
+    """The class of sentence-transformers that loads the model, if that is its library."""
+    library = _stated_metadata(sources).get("library_name")
+    return next(filter(None, (sentence.loading_class(each, library) for each in sources)), None)
+
+
+def library_of(sources: list[Path]) -> str:
+    return sentence.LIBRARY if sentence_class(sources) else "transformers"
+
+
+def _stated_metadata(sources: list[Path]) -> dict[str, Any]:
+    """That of the sources' cards. A base's counts for more than its adapter's."""
     metadata: dict[str, Any] = {}
     for card in (folder / CARD for folder in sources):
         try:
             metadata |= (metadata_load(card) or {}) if card.is_file() else {}
         except (ValueError, yaml.YAMLError) as error:  # A broken card is no reason to lose a run.
             log.debug("The metadata of %s is not kept: %s", card, error)
-    return {key: metadata[key] for key in INHERITED if key in metadata}
+    return metadata

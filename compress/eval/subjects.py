@@ -1,9 +1,10 @@
 """The models that can be evaluated: folders, Hub names, GGUF files and models in memory."""
 
 import os
+import weakref
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from compress.models.source import hub
 from compress.models.source.config import QUANTIZATION, read_config
 from compress.models.source.kinds import class_of, continues_text
 from compress.models.source.live import unwrap_model
+from compress.models.source.sentence import is_sentence_model, saved_apart
 from compress.models.source.shards import Shards
 from compress.models.source.skeleton import build_skeleton
 from compress.models.source.tokenizer import find_tokenizer
@@ -194,6 +196,11 @@ def open_subject(
     model: Model | hub.Location, trust_remote_code: bool, base: Name | None = None
 ) -> Subject:
     """Finds a model and checks its files, without loading its weights."""
+    if is_sentence_model(model):
+        folder = saved_apart(model)
+        subject = replace(open_stored(folder.name, trust_remote_code), name=name_of(model))
+        weakref.finalize(subject, folder.cleanup)
+        return subject
     if isinstance(model, nn.Module):
         return _open_live(unwrap_model(model), name_of(model), trust_remote_code)
     return open_stored(model, trust_remote_code, base)

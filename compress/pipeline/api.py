@@ -31,6 +31,7 @@ def run(
     target_memory: int | str | None = None,
     context: int | None = None,
     max_kl: float | None = None,
+    min_cosine: float | None = None,
     embedding_bits: int | None = None,
     effort: str | None = None,
     minutes: float | None = None,
@@ -53,7 +54,8 @@ def run(
     """Compresses a model into a folder. The keywords mirror the flags of `compress run`.
 
     Args:
-        model: A Hub name, a folder, a PEFT adapter or a model in memory. It is never changed.
+        model: A Hub name, a folder, a PEFT adapter, or a model in memory, such as one of
+            transformers or a SentenceTransformer. It is never changed.
         output: The folder to write.
         scheme: The format of the weights, such as "W4A16", which is the default.
         method: How the stored values are chosen. By default, "gptq".
@@ -69,6 +71,7 @@ def run(
         target_memory: The memory to meet, for the weights, the KV cache and activations.
         context: The tokens that `target_memory` has room for.
         max_kl: The most KL divergence to allow, in the smallest model that meets it.
+        min_cosine: For an embedder, the least pooled cosine to allow, in the same way.
         embedding_bits: 4, 6, 8 or 16, for the embedding and the head.
         effort: "fast" uses no data, "balanced" calibrates, and "best" distils too.
         minutes: The time for distillation.

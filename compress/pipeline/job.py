@@ -41,6 +41,11 @@ def open_job(model: BlockwiseModel, options: RunOptions, device: torch.device) -
     """Traces the model, and raises if the options don't suit it. No weight is read."""
     source = model.source
     recipe, notes = _recipe_for(source, options)
+    is_embedder = type(source.model).__name__.endswith("Model") and not source.model.can_generate()
+    if options.min_cosine is not None and not is_embedder:
+        raise CompressError("--min-cosine is for a model without a head: use --max-kl")
+    if is_embedder and (recipe.target or recipe.recovery) and recipe.needs_data:
+        notes.append("For a model without a head, KL stands for 1 − the pooled cosine.")
     if recipe.needs_data:
         if not (options.dry_run and is_config_only(source)):
             _check_tokenizer(source)
@@ -102,9 +107,16 @@ def _check_model_suits(job: Job) -> None:
             f"{name} can't write its own calibration data: give --calib some "
             f"{input_kind(model)}, or use --effort fast"
         )
-    needs_chain = recipe.needs_sensitivity or recipe.structured_pruning or recipe.recovery
-    if needs_chain and not job.original.is_chain:
+    if continues_text(model):
+        needs_chain = recipe.needs_sensitivity or recipe.structured_pruning or recipe.recovery
+        if needs_chain and not job.original.is_chain:
+            raise CompressError(
+                f"the blocks of {name} don't form one chain, which sensitivity analysis, "
+                "distillation and structured pruning need: "
+                "use a scheme, sparsity, --entropy or --effort fast"
+            )
+    elif recipe.structured_pruning or (recipe.target and recipe.target.memory):
         raise CompressError(
-            f"the blocks of {name} don't form one chain, which sensitivity analysis, distillation "
-            "and structured pruning need: use a scheme, sparsity, --entropy or --effort fast"
+            f"pruning of shapes and --target-memory are for causal language models, and {name} is "
+            "none: use 2:4 sparsity, --decompose or --target-size"
         )

@@ -20,10 +20,13 @@ from compress.models.blockwise.activations import in_batches
 from compress.models.blockwise.chain import Trace
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.source import hub
+from compress.models.source.kinds import continues_text
 from compress.models.source.shards import Shards
+from compress.models.whole import WholeOriginal
 from compress.pipeline.allocate.candidates import candidates_for
 from compress.pipeline.allocate.ranks import rank_measure
 from compress.pipeline.allocate.sensitivity import Measure, Sensitivity, analyse_sensitivity
+from compress.pipeline.allocate.whole_model import analyse_whole
 from compress.pipeline.data import CalibrationData
 from compress.pipeline.distributed import Team
 from compress.pipeline.job import Job
@@ -35,6 +38,7 @@ from compress.pipeline.shrink.apply import Shrinker
 from compress.pipeline.shrink.plan import Shrinkage, ShrinkPlanner
 from compress.pipeline.workspace import Workspace
 from compress.recover.distil import Distillation, mean_kl
+from compress.recover.encoders import EncoderDistillation
 from compress.recover.student import Student
 from compress.recover.teacher import Teacher
 
@@ -75,6 +79,8 @@ class Passes:
     def _analyse(self, model: BlockwiseModel, index: ModelIndex, measure: Measure) -> Sensitivity:
         device, folder = self.job.device, self.workspace.folder
         with self.team.leader_first():
+            if not continues_text(index.source.model):
+                return analyse_whole(index, self.data.train, measure, device)
             return analyse_sensitivity(model, index, self.data.train, measure, device, folder)
 
     def quantize(self, model: BlockwiseModel, plan: Plan, workspace: Workspace) -> Draft:
@@ -109,8 +115,16 @@ class Passes:
         origins = plan.shrinkage.blocks if plan.shrinkage else list(range(len(plan.index.stages)))
         specs = Shards.open(draft.folder / name for name in draft.shards).specs
         student = Student(self._load(draft), list(plan.index.projections), specs, step.qat)
-        teacher = Teacher(self._original, in_batches(self.data.fresh), in_batches(self.data.train))
-        tuned, recovery = Distillation(student, teacher, step, folder).run(origins)
+        fresh, seen = in_batches(self.data.fresh), in_batches(self.data.train)
+        if isinstance(self._original, Trace):
+            teacher = Teacher(self._original, fresh, seen)
+            tuned, recovery = Distillation(student, teacher, step, folder, origins).run()
+        else:
+            blocks = plan.index.structure.blocks
+            training = EncoderDistillation(
+                student, self._original, blocks, fresh, seen, step, folder
+            )
+            tuned, recovery = training.run()
         return replace(draft.rewritten(folder / "recovered", tuned, codes=False), recovery=recovery)
 
     def smallest_within(
@@ -132,7 +146,7 @@ class Passes:
         for attempt in range(MOST_TRIES):
             plan, workspace = plan_for(aim), self.workspace.part(f"try-{attempt}")
             draft = make(plan, workspace)
-            kl = mean_kl(self._original, self._load(draft))
+            kl = self._held_out_kl(self._load(draft))
             log.info("At %s, the held-out KL is %.3g.", size(plan.weight_bytes), kl)
             for scratch in (workspace.scratch, *map(workspace.inputs_folder, (0, 1))):
                 shutil.rmtree(scratch, ignore_errors=True)
@@ -158,9 +172,17 @@ class Passes:
         checksum = write_shard(draft.folder / hub.KV_CALIBRATION, factory.calibration())
         return replace(draft, kv_calibration=checksum)
 
+    def _held_out_kl(self, model: torch.nn.Module) -> float:
+        original = self._original
+        return (
+            mean_kl(original, model) if isinstance(original, Trace) else original.mean_loss(model)
+        )
+
     @cached_property
-    def _original(self) -> Trace:
-        """The original model, once it has run on the held-out samples."""
+    def _original(self) -> Trace | WholeOriginal:
+        """The original model with the held-out samples. A language model has run on them."""
+        if not continues_text((source := self.job.original.source).model):
+            return WholeOriginal.of(source, self.job.device, in_batches(self.data.held_out))
         model = BlockwiseModel(self.job.original.source).move_to(self.job.device)
         folder = self.workspace.folder / "teacher"
         trace = Trace(model, in_batches(self.data.held_out), folder, kept=2)

@@ -88,7 +88,7 @@ def assemble(draft: Draft) -> tuple[Manifest, Report]:
     report = Report(
         original_bytes=plan.original_bytes,
         weight_bytes=hub.Location(folder).weight_bytes(),
-        bits_per_weight=8 * held / plan.index.projection_size,
+        bits_per_weight=plan.index.bits_per_weight(held),
         coverage=plan.coverage,
         calibration_tokens=draft.tokens,
         calibration_media=draft.media,

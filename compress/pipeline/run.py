@@ -29,6 +29,7 @@ from compress.models.blockwise.activations import tensors_of
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.device import choose_device, naming_lack_of_memory
 from compress.models.source.kinds import continues_text, has_two_stacks
+from compress.models.source.sentence import is_sentence_model, saved_apart
 from compress.pipeline.allocate.target import TargetSearch
 from compress.pipeline.data import CalibrationData, read_samples
 from compress.pipeline.distributed import Team, TeamError, joined
@@ -56,6 +57,9 @@ def execute(
     options: RunOptions,
 ) -> Result:
     """Does what `compress.run` describes."""
+    if is_sentence_model(model):
+        with saved_apart(model) as folder:
+            return execute(folder, output, options)
     started = time.monotonic()
     recipe = make_recipe(options)
     with (
@@ -141,9 +145,11 @@ def calibration_data(
     if job.writes_text:
         with team.leader_first():
             samples = write_text(model, job.original, job.recipe, job.device)
-    elif given and has_two_stacks(model.source.model):
-        samples = with_own_outputs(model.source.whole(job.device), given)
-    return CalibrationData.split(samples, job.recipe)
+    data = CalibrationData.split(samples, job.recipe)
+    if given and has_two_stacks(model.source.model):
+        written = partial(with_own_outputs, model.source.whole(job.device))
+        data = CalibrationData(written(data.train), written(data.held_out), written(data.fresh))
+    return data
 
 
 def final_plan(passes: Passes, model: BlockwiseModel, plan: Plan) -> tuple[BlockwiseModel, Plan]:

@@ -117,12 +117,17 @@ def _quantizing(options: RunOptions) -> dict[str, Any]:
 
 
 def _goal(options: RunOptions) -> dict[str, Any]:
+    max_kl = options.max_kl
+    if options.min_cosine is not None:
+        if max_kl is not None or not 0 < options.min_cosine < 1:
+            raise CompressError("--min-cosine is between 0 and 1, and takes the place of --max-kl")
+        max_kl = round(1 - options.min_cosine, 12)  # That is an embedder's loss.
     return _given(
         size=options.target_size,
         bits=options.target_bits,
         memory=options.target_memory,
         context=options.context,
-        max_kl=options.max_kl,
+        max_kl=max_kl,
     )
 
 

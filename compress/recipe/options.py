@@ -58,6 +58,7 @@ class RunOptions:
     target_memory: int | str | None = _flag(str, "SIZE", "For weights, KV cache and activations.")
     context: int | None = _flag(int, "N", "The tokens that --target-memory has room for.")
     max_kl: float | None = _flag(float, "X", "The smallest model that loses no more.")
+    min_cosine: float | None = _flag(float, "X", "The same for an embedder's pooled cosine.")
 
     embedding_bits: int | None = _flag(int, "{4,6,8,16}", "For the embedding and head. Default: 8.")
     effort: str | None = _flag(

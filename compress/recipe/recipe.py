@@ -154,6 +154,11 @@ class Recipe(Section):
         return self.of(Quantize) + [step for step in (self.embedding, self.head) if step]
 
     @property
+    def is_lossless(self) -> bool:
+        """Whether all that it does is entropy coding."""
+        return self.entropy and not (self.steps or self.target or self.quantizers or self.kv)
+
+    @property
     def uses_gguf_types(self) -> bool:
         return self.export_to == GGUF or any(find_scheme(s.scheme).is_gguf for s in self.quantizers)
 

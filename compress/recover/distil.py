@@ -3,38 +3,28 @@
 The two stages are those of EfficientQAT (Chen et al., 2024, https://arxiv.org/abs/2407.11062).
 """
 
-import gc
-import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save
 
-from compress.checkpoint.report import Recovery
-from compress.display import log, progress, size
+from compress.display import progress
 from compress.formats import Tensors
-from compress.kernels.precision import fast_matmuls, has_bf16_matmuls
+from compress.kernels.precision import fast_matmuls
 from compress.models.blockwise.activations import Activations
 from compress.models.blockwise.chain import Trace, enter_blocks
 from compress.models.trace.block_call import Recorder
 from compress.recipe import Recover
 from compress.recover.loss import divergence
 from compress.recover.memory import TrainingMemory, training_memory
-from compress.recover.student import Student, Trainable
+from compress.recover.student import Student
 from compress.recover.teacher import Teacher
-from compress.util.files import write_whole
+from compress.recover.training import Loss, Timer, Training
 from compress.util.memory import free_memory
 
-RATE_AT_UNIT_KL = 4e-3
 # The most time that blocks get, if the whole model is tuned afterwards. Solvers leave them little.
 BLOCKS_FRACTION = 0.05
-TRAINING_FRACTION = 0.97  # The rest of the time is for the last check.
-CHECKS = 8
-WARM_UP = 0.05
-KL_THAT_HIDES_BF16 = 0.05
 TEACHER_BATCHES = 32  # The most that one reading of the original's weights serves.
 
 
@@ -53,54 +43,22 @@ def mean_kl(teacher: Trace, model: torch.nn.Module) -> float:
     return total / sum(ids.numel() for ids in teacher.batches)
 
 
-class Distillation:
-    """Trains a student as a recipe's step says. It resumes from what it saved in `folder`."""
+class Distillation(Training):
+    """Trains a language model.
 
-    def __init__(self, student: Student, teacher: Teacher, step: Recover, folder: Path) -> None:
-        self._student = student
+    `origins` has, for each of the student's blocks, the teacher's block that it came from.
+    """
+
+    def __init__(
+        self, student: Student, teacher: Teacher, step: Recover, folder: Path, origins: list[int]
+    ) -> None:
+        blocks = teacher.held_out.model.structure.blocks[: len(origins)]
+        super().__init__(student, blocks, len(teacher.calibration), step, folder)
         self._teacher = teacher
-        self._step = step
-        self._folder = folder
-        self._device = teacher.held_out.model.device
-        self._epoch = len(teacher.calibration)  # In batches.
-        self._tuned: Tensors = {}
-        self._state: Recovery
+        self._origins = origins
 
-    def run(self, origins: list[int]) -> tuple[Tensors, Recovery]:
-        """Returns the tensors that were improved, and a record for the report.
-
-        Args:
-            origins: For each of the student's blocks, the teacher's block that it came from.
-        """
-        self._started = time.monotonic()
-        self._blocks = self._teacher.held_out.model.structure.blocks[: len(origins)]
-        if not self._resume():
-            kl = self._held_out_kl()
-            self._state = Recovery(kl_before=kl, kl=kl)
-            if self._step.blocks and self._time_used() < 1:
-                self._tune_blocks(origins)
-            self._save()
-        self._tune_whole()
-        if not self._tuned:
-            self._state.notes.append("Training did not help, so the untrained model is kept.")
-        return self._tuned, self._state
-
-    @property
-    def _rate(self) -> float:
-        kl = min(1, max(0, self._state.kl))
-        return self._step.learning_rate or RATE_AT_UNIT_KL * math.sqrt(kl)
-
-    @property
-    def _in_bf16(self) -> bool:
-        """Whether training multiplies in BF16. The held-out checks never do."""
-        return self._state.kl_before > KL_THAT_HIDES_BF16 and has_bf16_matmuls(self._device)
-
-    def _time_used(self) -> float:
-        """Returns the fraction of the time budget that is spent."""
-        return (time.monotonic() - self._started) / (60 * self._step.minutes)
-
-    def _tune_blocks(self, origins: list[int]) -> None:
-        student, names = self._student, self._blocks
+    def _tune_blocks(self) -> None:
+        student, names, origins = self._student, self._blocks, self._origins
         fits = self._memory().checkpointed <= free_memory(self._device)
         is_last_stage = not (self._step.epochs and fits)
         batches = self._teacher.batches[: self._epoch] + self._teacher.held_out.batches
@@ -138,7 +96,7 @@ class Distillation:
         if not self._keep_if_better(tuned):
             student.load(before)
 
-    def _tune_block(self, prefix: str, loss: Callable[[int], torch.Tensor]) -> Tensors:
+    def _tune_block(self, prefix: str, loss: Loss) -> Tensors:
         held_out = range(self._epoch, self._epoch + len(self._teacher.held_out.batches))
         with self._student.training(prefix, self._in_bf16) as trainable:
             start = sum(float(loss(batch)) for batch in held_out)
@@ -147,55 +105,15 @@ class Distillation:
             helped = sum(float(loss(batch)) for batch in held_out) < start
             return self._student.stored(trainable) if helped else {}
 
-    def _tune_whole(self) -> None:
-        student, state = self._student, self._state
-        total = self._step.epochs * self._epoch
-        if state.steps >= total or self._time_used() >= 1:
-            return
-        gc.collect()  # The blocks' stage leaves cycles that hold hidden states.
-        needed = self._memory()
-        free = free_memory(self._device)
-        if needed.checkpointed > free:
-            state.notes.append("The whole model was not tuned, for lack of memory.")
-            log.warning(
-                "Tuning the whole model takes %s more memory, and %s is free, so it is left out.",
-                size(needed.checkpointed),
-                size(free),
-            )
-            return
-        checkpointed = self._blocks if needed.plain > free else []
-        used = self._time_used()
-        checks = 0
-
-        def timed() -> float:
-            left = TRAINING_FRACTION - used
-            return (self._time_used() - used) / left if left > 0 else 1.0
-
-        targets = self._teacher_logits(state.steps, total, timed)
-
-        def loss(step: int) -> torch.Tensor:
-            return kl_from(next(targets), student.model, self._batch(step))
-
-        with (
-            student.training("", self._in_bf16, checkpointed) as trainable,
-            progress("Distilling", CHECKS) as advance,
-            fast_matmuls(),
-        ):
-            for done in self._steps(trainable, loss, state.steps, total, timed):
-                state.steps += 1
-                if int(done * CHECKS) > checks:
-                    advance(min(CHECKS, int(done * CHECKS)) - checks)
-                    checks = int(done * CHECKS)
-                    self._keep_if_better(student.stored(trainable))
-                    self._save()
+    def _whole_loss(self, first: int, total: int, timed: Timer) -> Loss:
+        targets = self._teacher_logits(first, total, timed)
+        return lambda step: kl_from(next(targets), self._student.model, self._batch(step))
 
     def _batch(self, step: int) -> torch.Tensor:
         batches = self._teacher.batches
         return batches[step % len(batches)]
 
-    def _teacher_logits(
-        self, first: int, total: int, timed: Callable[[], float]
-    ) -> Iterator[torch.Tensor]:
+    def _teacher_logits(self, first: int, total: int, timed: Timer) -> Iterator[torch.Tensor]:
         """Yields those of each step. The teacher runs no further ahead than the time will last."""
         step = first
         while step < total:
@@ -205,36 +123,6 @@ class Distillation:
             batches = [self._batch(later) for later in range(step, stop)]
             yield from self._teacher.logits(batches, self._folder / "targets", self._in_bf16)
             step = stop
-
-    def _steps(
-        self,
-        trainable: Trainable,
-        loss: Callable[[int], torch.Tensor],
-        first: int,
-        total: int,
-        timed: Callable[[], float],
-    ) -> Iterator[float]:
-        """After each step, yields the fraction that is done: of the steps, or of the time."""
-        parameters = trainable.parameters
-        optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.95), eps=1e-12, fused=True)
-        rate = self._rate
-        done = first / total
-        for step in range(first, total):
-            with torch.enable_grad():
-                loss(step).backward()
-            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-            if not torch.nn.utils.get_total_norm(gradients).isfinite():
-                self._state.notes[:] = ["A loss turned NaN, so the last good state is kept."]
-                yield 1.0
-                return
-            del gradients
-            rise = min(1, (step - first + 1) / (WARM_UP * min(total, 100)))
-            optimizer.param_groups[0]["lr"] = rate * rise * (1 - done)
-            optimizer.step()
-            optimizer.zero_grad()
-            yield (done := max((step + 1) / total, timed()))
-            if done >= 1:
-                return
 
     def _memory(self) -> TrainingMemory:
         return training_memory(
@@ -249,31 +137,3 @@ class Distillation:
     def _held_out_kl(self) -> float:
         with fast_matmuls():
             return mean_kl(self._teacher.held_out, self._student.model)
-
-    def _keep_if_better(self, tensors: Tensors) -> bool:
-        """Keeps the tensors that the student is running with, if they lower the held-out KL."""
-        kl = self._held_out_kl()
-        log.info("The held-out KL is %.4g, from %.4g.", kl, self._state.kl_before)
-        is_better = kl < self._state.kl and all(
-            t.float().isfinite().all() for t in tensors.values()
-        )
-        if is_better:
-            self._tuned |= tensors
-            self._state.kl = kl
-        return is_better
-
-    def _save(self) -> None:
-        self._state.seconds = time.monotonic() - self._started
-        record = torch.tensor(list(self._state.model_dump_json().encode()), dtype=torch.uint8)
-        write_whole(self._folder / "tuned.safetensors", save(self._tuned | {"": record}))
-
-    def _resume(self) -> bool:
-        """Loads the best state so far, if there is one. The optimizer's moments start afresh."""
-        if not (self._folder / "tuned.safetensors").exists():
-            return False
-        self._tuned = load_file(self._folder / "tuned.safetensors", backend="pread")
-        self._state = Recovery.model_validate_json(self._tuned.pop("").numpy().tobytes())
-        self._started -= self._state.seconds
-        self._student.load(self._tuned)
-        log.info("Resuming the distillation after %d steps.", self._state.steps)
-        return True

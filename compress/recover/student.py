@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from compress.formats import Dense, Format, Tensors, TensorSpec, Weight
+from compress.models.modules.convolution import Window
+from compress.models.modules.matrices import from_matrix
 from compress.models.modules.packed import PackedModule
 from compress.models.trace.block_call import patched
 from compress.models.trace.structure import matrix_of
@@ -42,6 +43,20 @@ class _Replacing(nn.Module):
         return self.offset()
 
 
+class _Convolving(nn.Module):
+    def __init__(self, window: Window, tunable: Tunable) -> None:
+        super().__init__()
+        self.window = window
+        self.tunable = tunable
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.window.convolve(self.tunable, x)
+
+
+def _stand_in(module: nn.Module, tunable: Tunable) -> nn.Module:
+    return _Convolving(Window.of(module), tunable) if isinstance(module, nn.Conv2d) else tunable
+
+
 class Student:
     """A compressed model to distil into.
 
@@ -62,7 +77,7 @@ class Student:
         self.model = model.requires_grad_(False)
         modules = dict(model.named_modules())
         self._projections = [name for name in projections if name in modules]
-        self._transposed = {name for name, module in modules.items() if isinstance(module, Conv1D)}
+        self._modules = modules
         self._specs = specs
         self._qat = qat
 
@@ -92,7 +107,7 @@ class Student:
             if name.rpartition(".")[0] not in before
         }
         places = {name: name.rpartition(".")[::2] for name in vectors}
-        stand_ins: dict[str, nn.Module] = dict(weights)
+        stand_ins = {name: _stand_in(before[name], tunable) for name, tunable in weights.items()}
         head = model.get_output_embeddings()
         if in_bf16 and not prefix and not checkpointed and isinstance(head, nn.Linear):
             name = next(name for name, module in modules.items() if module is head)
@@ -122,7 +137,7 @@ class Student:
         for name, tunable in trainable.weights.items():
             if self._specs[f"{name}.weight"].nbytes:
                 values = tunable.stored()["values"]
-                tensors[f"{name}.weight"] = values.T if name in self._transposed else values
+                tensors[f"{name}.weight"] = from_matrix(self._modules[name], values)
             else:
                 tensors |= {f"{name}.{key}": tensor for key, tensor in tunable.stored().items()}
         return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}

@@ -16,7 +16,7 @@ from compress.formats import Tensors
 from compress.models.heads import MASKED, fills_masks
 from compress.models.source import hub
 from compress.models.source.config import context_length
-from compress.models.source.kinds import AUDIO, TEXT, input_kind
+from compress.models.source.kinds import AUDIO, TEXT, input_kind, known_input_kind
 from compress.text.documents import TextSource, describe, documents
 from compress.text.media import Medium, media_rows, read_media
 from compress.text.pairs import Pair, paired, pairs_in
@@ -53,7 +53,7 @@ def preprocessor(model: PreTrainedModel, location: hub.Location | None, tokenize
 
     For a model in memory, `tokenizer` may be its whole processor.
     """
-    if (kind := input_kind(model)) == TEXT:
+    if (kind := known_input_kind(model)) == TEXT:
         if tokenizer is None:
             raise CompressError(f"{location} has no tokenizer: copy the original's files into it")
         return tokenizer
@@ -99,9 +99,7 @@ def calibration_inputs(
         texts += taken
     draw.shuffle(texts)
     chosen = _some(_up_to(samples * seq_len, iter(texts)), source, kind)
-    if model.can_generate():
-        chosen = chosen[: max(samples, MOST_WRITTEN_FOR)]
-    return sorted(chosen, key=_length)
+    return chosen[: max(samples, MOST_WRITTEN_FOR)] if model.can_generate() else chosen
 
 
 def scoring_examples(

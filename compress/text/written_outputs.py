@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from compress.formats import Tensors
-from compress.models.blockwise.activations import in_batches
+from compress.models.blockwise.activations import LABEL, in_batches
 from compress.models.source.config import context_length
 
 LONGEST_OUTPUT = 48  # Tokens.
@@ -18,7 +18,7 @@ def with_own_outputs(model: PreTrainedModel, samples: Sequence[Tensors]) -> list
     """Gives each input of an encoder-decoder what the model writes for it, for its decoder."""
     done = []
     for batch in in_batches(samples):
-        inputs = {name: tensor.to(model.device) for name, tensor in batch.items()}
+        inputs = {name: tensor.to(model.device) for name, tensor in batch.items() if name != LABEL}
         for index, ids in enumerate(written_for(model, inputs)):
             done.append({name: t[index] for name, t in batch.items()} | {"decoder_input_ids": ids})
     return done

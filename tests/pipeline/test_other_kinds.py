@@ -132,7 +132,8 @@ def test_two_stacks_resume_to_the_same_bytes(tmp_path, out, monkeypatch):
         ("vit", {"calib": [__file__]}, "cannot be read as images"),
         ("encoder", {"method": "gptq"}, "give --calib some text"),
         ("encoder", {"calib": [" "]}, "has no text"),
-        ("t5", {"calib": ["a"], "target_bits": 4}, "one chain"),
+        ("t5", {"calib": ["a"], "prune": "width:0.5"}, "causal language models"),
+        ("classifier", {"calib": ["a"], "min_cosine": 0.9}, "without a head"),
         ("t5", {"kv": "int4"}, "causal language models"),
     ],
 )

@@ -4,7 +4,7 @@ import tiny
 import torch
 
 import compress
-from compress.recover import distil
+from compress.recover import distil, training
 from compress.recover.memory import TrainingMemory
 
 TEXT = {"calib": tiny.texts(64), "samples": 64, "seq_len": 128}
@@ -89,7 +89,8 @@ def test_blocks_outrun_their_time_only_if_the_whole_does_not_fit(
 ):
     seen = []
     monkeypatch.setattr(distil, "BLOCKS_FRACTION", 0)
-    monkeypatch.setattr(distil, "free_memory", lambda device: free)
+    for module in (distil, training):
+        monkeypatch.setattr(module, "free_memory", lambda device: free)
     monkeypatch.setattr(distil.Distillation, "_tune_block", lambda *given: seen.append(1) or {})
     recovery = recovered(source, out, [{"method": "rtn"}], epochs=1).recovery
     assert len(seen) == tuned

@@ -20,6 +20,7 @@ HOST_RESERVE = 8 << 30  # For reading the source and writing shards.
 
 # A sequence of a language model's tokens, or another model's inputs by name. It has no batch axis.
 Sample = torch.Tensor | dict[str, torch.Tensor]
+LABEL = "label"  # A sample's class, which is no input. It is negative if there is none.
 
 
 def tensors_of(sample: Sample) -> dict[str, torch.Tensor]:

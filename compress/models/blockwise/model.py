@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from compress.errors import CompressError
 from compress.formats import Dense, Format, Tensors, Weight
 from compress.models.modules.experts import SplitExperts, can_split, split_experts
-from compress.models.modules.packed import PackedEmbedding, PackedLinear, PackedModule
+from compress.models.modules.matrices import packed_like, to_matrix
+from compress.models.modules.packed import PackedEmbedding, PackedModule
 from compress.models.source.model import Source
 from compress.models.source.skeleton import stored_names
 from compress.models.trace.block_call import Recorder
@@ -133,8 +133,7 @@ class BlockwiseModel:
 
     def matrix_in(self, tensors: Tensors, name: str) -> torch.Tensor:
         """A module's weight among tensors that were read, as [outputs, inputs]."""
-        matrix = tensors[f"{name}.weight"]
-        return matrix.T if isinstance(self.module.get_submodule(name), Conv1D) else matrix
+        return to_matrix(self.module.get_submodule(name), tensors[f"{name}.weight"])
 
     def _check(self, name: str, tensor: torch.Tensor) -> None:
         if tensor.shape != self._source_shapes[name]:
@@ -173,6 +172,9 @@ class BlockwiseModel:
         embedding = PackedEmbedding(weight.format, self.dtype, self.structure.embedding_gain)
         embedding.hold(weight, self.device).to(self.device)
         self.module.set_submodule(str(self.structure.embedding), embedding)
+        for name in self.structure.twins:
+            twin = PackedEmbedding(weight.format, self.dtype, embedding.gain, embedding)
+            self.module.set_submodule(name, twin.to(self.device))
         return embedding
 
     def install(self, name: str, weight: Weight) -> None:
@@ -183,9 +185,9 @@ class BlockwiseModel:
         """Makes the head multiply by a packed embedding."""
         self._replace(str(self.structure.head), embedding.format, embedding).to(self.device)
 
-    def _replace(self, name: str, format: Format, tied_to: PackedModule | None) -> PackedLinear:
+    def _replace(self, name: str, format: Format, tied_to: PackedModule | None) -> PackedModule:
         dense = self.module.get_submodule(name)
-        packed = PackedLinear(format, self.dtype, dense.bias, tied_to)
+        packed = packed_like(dense, format, self.dtype, tied_to)
         dense._parameters.clear()  # The module itself is kept for the next pass.
         self.module.set_submodule(name, packed)
         return packed

@@ -4,9 +4,12 @@ It serves any model whose blocks don't simply follow each other: two stacks, or 
 from block to block. The blocks that are done stay in memory, packed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
+from operator import is_
 from typing import Any
 
 import torch
@@ -15,21 +18,58 @@ from transformers import PreTrainedModel
 
 from compress.errors import CompressError, first_line
 from compress.formats import Weight
-from compress.models.blockwise.activations import Activations, Sample, tensors_of
+from compress.models.blockwise.activations import LABEL, Activations, Sample, tensors_of
 from compress.models.blockwise.feed import Feed, HeadInputs
+from compress.models.blockwise.model import BlockwiseModel
+from compress.models.blockwise.resumable import ResumableInputs
+from compress.models.modules.matrices import output_shape
 from compress.models.source.kinds import probe_inputs
 from compress.models.trace.block_call import FAILURES, Call, StopForward, patched, stand_in_weights
-from compress.models.trace.structure import matrix_of, projections
+from compress.models.trace.structure import projections
 
 Arrival = tuple[torch.Tensor, Call]  # A block's hidden states, and its other arguments.
 
 
+@dataclass(frozen=True)
+class Route:
+    """How the model reaches its blocks.
+
+    Attributes:
+        arrivals: What each block gets from a probe, if it is called at all.
+        linked: The blocks whose hidden states are the output of the one before.
+        alike: Those of them whose other arguments are that one's too.
+    """
+
+    arrivals: Mapping[str, Arrival] = field(default_factory=dict)
+    linked: frozenset[str] = frozenset()
+    alike: frozenset[str] = frozenset()
+
+
 class PrefixFeed(Feed):
-    """Both of a block's inputs are those of the compressed model, so no error is corrected."""
+    """Along linked blocks, both models' states are handed on, and so errors are corrected.
+
+    Any other block gets the compressed model's states, as the original's too.
+    """
 
     keeps_blocks = True
 
+    def __init__(
+        self,
+        model: BlockwiseModel,
+        batches: list[Any],
+        inputs: ResumableInputs,
+        linked: Collection[str],
+        alike: Collection[str],
+    ) -> None:
+        super().__init__(model, batches, inputs)
+        self._linked, self._alike = linked, alike
+        self._calls: list[Call] = []
+
     def resume(self, finished: int) -> int:
+        """Only a linked block needs its inputs to have been saved."""
+        saved, blocks = self.inputs.resume(finished), self.model.structure.blocks
+        while saved < finished < len(blocks) and blocks[finished] in self._linked:
+            finished -= 1
         return finished
 
     def start(self, block: int, embedding: Callable[[], Weight | None]) -> None:
@@ -37,16 +77,22 @@ class PrefixFeed(Feed):
 
     def calls(self, block: int) -> list[Call]:
         model, inputs = self.model, self.inputs[block]
-        calls = []
+        name = model.structure.blocks[block]
+        if self._calls and name in self._alike:
+            return self._calls
+        self._calls = []
         for index, batch in enumerate(self.batches):
-            name = model.structure.blocks[block]
             hidden, call = arrival_at(model.module, name, batch, model.device)
-            inputs.original[index] = inputs.compressed[index] = hidden
-            calls.append(call)
-        return calls
+            if name not in self._linked:
+                inputs.original[index] = inputs.compressed[index] = hidden
+            self._calls.append(call)
+        return self._calls
 
     def advance(self, block: int, run: Callable[[Activations], None]) -> None:
-        """There is nothing to store, since the block runs again for each later one."""
+        blocks = self.model.structure.blocks
+        if block + 1 < len(blocks) and blocks[block + 1] in self._linked:
+            run(self.inputs[block + 1].compressed)
+            self.inputs.mark_ready(block + 1)
 
     def head_inputs(self, with_error: bool) -> Iterator[HeadInputs]:
         model = self.model
@@ -57,9 +103,8 @@ class PrefixFeed(Feed):
 
 def run_model(model: PreTrainedModel, inputs: Sample, device: torch.device) -> Any:
     options = {"use_cache": False} if model.can_generate() else {}
-    return model(
-        **{name: tensor.to(device) for name, tensor in tensors_of(inputs).items()}, **options
-    )
+    given = {name: t.to(device) for name, t in tensors_of(inputs).items() if name != LABEL}
+    return model(**given, **options)
 
 
 def arrival_at(model: PreTrainedModel, name: str, inputs: Sample, device: torch.device) -> Arrival:
@@ -79,32 +124,59 @@ def arrival_at(model: PreTrainedModel, name: str, inputs: Sample, device: torch.
     return found[0]
 
 
-def trace_arrivals(model: PreTrainedModel, blocks: list[str]) -> dict[str, Arrival]:
-    """Returns what each block gets, if it is called at all. No weight need be loaded."""
+def trace_route(model: PreTrainedModel, blocks: list[str]) -> Route:
+    """Runs the model on a probe. No weight need be loaded."""
     found: dict[str, Arrival] = {}
+    received: dict[str, torch.Tensor] = {}
+    outputs: dict[
+        str, tuple[Any, Any]
+    ] = {}  # With a copy, since the model may change one in place.
 
     def note(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        found.setdefault(name, _arrival(args, kwargs))
+        hidden, _call = found.setdefault(name, _arrival(args, kwargs))
+        if isinstance(hidden, torch.Tensor):
+            received.setdefault(name, hidden.clone())
 
-    def zeros(rows: int, x: torch.Tensor) -> torch.Tensor:
-        return x.new_zeros(*x.shape[:-1], rows)
+    def note_output(name: str, _: nn.Module, args: object, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple | list) else output
+        if isinstance(hidden, torch.Tensor):
+            outputs.setdefault(name, (hidden, hidden.clone()))
+
+    def zeros(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros(output_shape(module, x))
 
     cheap: dict[nn.Module, Callable[..., Any]] = {
-        module: partial(zeros, len(matrix_of(module))) for _, module in projections(model)
+        module: partial(zeros, module) for _, module in projections(model)
     }
     cpu = torch.device("cpu")
     with stand_in_weights(model, cpu), patched(cheap), ExitStack() as hooks:
         for name in blocks:
-            register = model.get_submodule(name).register_forward_pre_hook
-            hooks.enter_context(register(partial(note, name), with_kwargs=True))
+            block = model.get_submodule(name)
+            hooks.enter_context(
+                block.register_forward_pre_hook(partial(note, name), with_kwargs=True)
+            )
+            hooks.enter_context(block.register_forward_hook(partial(note_output, name)))
         try:
             run_model(model, probe_inputs(model), cpu)
         except FAILURES as error:
             raise CompressError(
                 f"{type(model).__name__} cannot be traced ({first_line(error)}): "
-                "this architecture is not supported"
+                "use --entropy alone, which takes any model"
             ) from error
-    return found
+    links = [
+        (before, name)
+        for before, name in pairwise(blocks)
+        if before in outputs and name in found and found[name][0] is outputs[before][0]
+        if received[name].allclose(outputs[before][1], equal_nan=True)
+    ]
+    alike = (name for before, name in links if _is_same(found[before][1], found[name][1]))
+    return Route(found, frozenset(name for _, name in links), frozenset(alike))
+
+
+def _is_same(first: Call, second: Call) -> bool:
+    shapes = [(len(call.args), list(call.kwargs), call.name) for call in (first, second)]
+    values = [(*call.args, *call.kwargs.values()) for call in (first, second)]
+    return shapes[0] == shapes[1] and all(map(is_, *values))
 
 
 def _arrival(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arrival:

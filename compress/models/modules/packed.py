@@ -214,8 +214,14 @@ class PackedEmbedding(PackedModule, nn.Embedding):
 
     dense_class = ScaledEmbedding
 
-    def __init__(self, format: Format, dtype: torch.dtype, gain: float = 1.0) -> None:
-        super().__init__(format, dtype, None)
+    def __init__(
+        self,
+        format: Format,
+        dtype: torch.dtype,
+        gain: float = 1.0,
+        tied_to: PackedModule | None = None,
+    ) -> None:
+        super().__init__(format, dtype, tied_to)
         self.num_embeddings, self.embedding_dim = format.rows, format.columns
         self.padding_idx = self.max_norm = None
         self.norm_type, self.scale_grad_by_freq, self.sparse = 2.0, False, False

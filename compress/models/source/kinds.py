@@ -14,6 +14,7 @@ from compress.formats import Tensors
 ModelClass = type[PreTrainedModel] | None
 
 TEXT, IMAGES, AUDIO = "text", "images", "audio"
+OTHER = "other inputs"
 INPUTS = {"input_ids": TEXT, "pixel_values": IMAGES, "input_features": AUDIO, "input_values": AUDIO}
 PROBE_TOKENS = 4
 PROBE_SAMPLES = 4000  # A quarter of a second of sound.
@@ -31,6 +32,8 @@ def class_of(config: PreTrainedConfig) -> ModelClass:
     )
     if causal and (name == causal or name.endswith("ForCausalLM") or has_tied_head):
         return None
+    if not name and config.model_type == "timm_wrapper" and config.num_labels:
+        name = "TimmWrapperForImageClassification"
     if not (name or causal):
         name = str(modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type))
     return known_class(name) if not hasattr(config, "auto_map") or causal else None
@@ -62,8 +65,7 @@ def known_class(name: str) -> ModelClass:
 
 
 def check_class(model: PreTrainedModel) -> None:
-    """Refuses a model whose input we can't give, or whose config names a head that it lacks."""
-    input_kind(model)
+    """Refuses a model whose config names a head that it lacks."""
     classes = model.config.architectures or []
     if classes and not any(
         name == type(model).__name__ or name.endswith(("ForCausalLM", "Generation", "Model"))
@@ -73,13 +75,18 @@ def check_class(model: PreTrainedModel) -> None:
 
 
 def input_kind(model: PreTrainedModel) -> str:
-    """Whether the model takes text, images or audio."""
-    name = model.main_input_name
-    if not isinstance(name, str) or name not in INPUTS:
+    """Whether the model takes text, images, audio or other inputs."""
+    return INPUTS.get(str(model.main_input_name), OTHER)
+
+
+def known_input_kind(model: PreTrainedModel) -> str:
+    """As `input_kind`, for a caller that must make the inputs."""
+    if (kind := input_kind(model)) == OTHER:
         raise CompressError(
-            f"{type(model).__name__} takes {name}: give a model of text, images or audio"
+            f"{type(model).__name__} takes {model.main_input_name}: "
+            "give a model of text, images or audio, or compress it with --entropy alone"
         )
-    return INPUTS[name]
+    return kind
 
 
 def continues_text(model: PreTrainedModel) -> bool:
@@ -102,7 +109,7 @@ def has_two_stacks(model: PreTrainedModel) -> bool:
 
 def probe_inputs(model: PreTrainedModel) -> Tensors:
     """A small input that reaches every block."""
-    config, name, kind = model.config, model.main_input_name, input_kind(model)
+    config, name, kind = model.config, model.main_input_name, known_input_kind(model)
     ids = torch.zeros(1, PROBE_TOKENS, dtype=torch.long)
     if kind == TEXT:
         main = ids.clone()
@@ -111,7 +118,8 @@ def probe_inputs(model: PreTrainedModel) -> Tensors:
             main[0, -1] = end
     elif kind == IMAGES:
         config = getattr(config, "encoder", config)
-        side: Any = getattr(config, "image_size", 224)
+        stated = (getattr(config, "pretrained_cfg", None) or {}).get("input_size")  # By timm.
+        side: Any = stated[1:] if stated else getattr(config, "image_size", 224)
         sides = (side, side) if isinstance(side, int) else side
         main = torch.zeros(1, getattr(config, "num_channels", 3), *sides)
     elif name == "input_features":

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from compress.errors import CompressError
 from compress.formats import Tensors
 from compress.models.modules.experts import SplitExperts
+from compress.models.modules.matrices import from_matrix
 from compress.models.modules.packed import PackedModule
 from compress.models.source.weights import Weights
 
@@ -81,7 +82,7 @@ class LiveWeights(Weights):
                 tensors[fused] = module.restack(list(map(_matrix, getattr(module, side))))
         else:
             matrix = module.dequantize()
-            tensors["weight"] = matrix.T.contiguous() if isinstance(dense, Conv1D) else matrix
+            tensors["weight"] = from_matrix(dense, matrix).contiguous()
         return with_tensors(dense, tensors)
 
     def fingerprint(self) -> str:

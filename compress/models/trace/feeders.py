@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
+from compress.models.modules.matrices import from_matrix
 from compress.models.trace.block_call import Call, stand_in_weights
 from compress.models.trace.stages import Probe, Stage, Unit
 from compress.models.trace.structure import is_projection, matrix_of, projections
@@ -53,13 +53,15 @@ class Feeder:
 def scale_matrix(module: nn.Module, factors: torch.Tensor) -> None:
     """`factors` broadcast against [outputs, inputs]."""
     matrix = matrix_of(module) * factors
-    _set(module, "weight", matrix.T if isinstance(module, Conv1D) else matrix)
+    _set(module, "weight", from_matrix(module, matrix))
 
 
 def find_feeders(
     block: nn.Module, call: Call, hidden: torch.Tensor, stages: list[Stage]
 ) -> dict[Unit, Feeder]:
     """Scales each candidate's outputs, and watches what changes. No weight need be loaded."""
+    if any(isinstance(module, nn.Conv2d) for _, module in projections(block)):
+        return {}  # Its channels are not the last axis, which is what the probe scales.
     probe = Probe(block, call, hidden)
     units = [stage.units[0] for stage in stages if stage.experts is None]
     feeders = {}

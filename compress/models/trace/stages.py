@@ -6,9 +6,11 @@ from functools import partial
 import torch
 from torch import nn
 
+from compress.models.modules.convolution import Window
 from compress.models.modules.experts import SplitExperts
+from compress.models.modules.matrices import output_shape
 from compress.models.trace.block_call import Call, patched, stand_in_weights
-from compress.models.trace.structure import matrix_of, projections
+from compress.models.trace.structure import projections
 
 # Names within a block, of the projections that read one input.
 Unit = tuple[str, ...]
@@ -35,9 +37,11 @@ def find_stages(block: nn.Module, call: Call, hidden: torch.Tensor) -> list[Stag
 
         # A module that is called twice has no single input, and stays as it is.
         once = [(name, x) for name, x in calls if [n for n, _ in calls].count(name) == 1]
-        units: dict[int, list[str]] = {}
+        units: dict[object, list[str]] = {}
         for name, x in once:
-            units.setdefault(id(x), []).append(name)
+            module = block.get_submodule(name)
+            window = Window.of(module) if isinstance(module, nn.Conv2d) else None
+            units.setdefault((id(x), window), []).append(name)
 
         stages = []
         for first, *others in units.values():
@@ -48,7 +52,7 @@ def find_stages(block: nn.Module, call: Call, hidden: torch.Tensor) -> list[Stag
                     continue
                 first, *others = others
             gain = None
-            if passes_input and not others:
+            if passes_input and not others and not isinstance(module, nn.Conv2d):
                 gain = _gain(probe.run(bumped=first) - base, probe.bumps[first])
             stages.append(Stage(((first, *others),), gain=gain))
     return stages
@@ -74,8 +78,7 @@ class Probe:
         self.bumps: dict[str, torch.Tensor] = {}
         experts = {n: m for n, m in block.named_modules() if isinstance(m, SplitExperts)}
         self._forwards = {
-            module: partial(self._output, name, matrix_of(module).shape[0])
-            for name, module in projections(block)
+            module: partial(self._output, name, module) for name, module in projections(block)
         } | {module: partial(self._output, name, None) for name, module in experts.items()}
 
     def run(self, bumped: str | None = None) -> torch.Tensor:
@@ -87,12 +90,12 @@ class Probe:
             return self._call(self._block, self._random("", self._hidden.shape))
 
     def _output(
-        self, name: str, width: int | None, *args: torch.Tensor, **kwargs: torch.Tensor
+        self, name: str, projection: nn.Module | None, *args: torch.Tensor, **kwargs: torch.Tensor
     ) -> torch.Tensor:
         x = next(iter((*args, *kwargs.values())))
         # Experts get an id of their own, as their projections see only some of the tokens.
-        self.calls.append((name, x if width else x.view_as(x)))
-        return self._random(name, (*x.shape[:-1], width or x.shape[-1]))
+        self.calls.append((name, x.view_as(x) if projection is None else x))
+        return self._random(name, x.shape if projection is None else output_shape(projection, x))
 
     def _random(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         value, bump = torch.randn((2, *shape), generator=self._generator).to(self._hidden)

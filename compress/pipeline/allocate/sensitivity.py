@@ -22,7 +22,7 @@ from compress.models.blockwise.activations import in_batches
 from compress.models.blockwise.chain import Trace
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.trace.stages import Stage
-from compress.models.trace.structure import matrix_of
+from compress.models.trace.structure import Structure, matrix_of
 from compress.pipeline.plan.index import ModelIndex
 from compress.solve import Problem, Statistics
 from compress.util.store import digest, open_cache
@@ -90,11 +90,72 @@ def analyse_sensitivity(
             trace = Trace(model, batches, Path(scratch), kept=len(index.stages) + 1)
             return _Analysis(trace, index, measure).run()
 
-    text, source = digest([batch.tolist() for batch in batches]), index.source
+    text = digest([batch.tolist() for batch in batches])
+    return remembered(index, (text, device.type, measure.key), analyse)
+
+
+def remembered(
+    index: ModelIndex, key: tuple[object, ...], analyse: Callable[[], dict[str, Any]]
+) -> Sensitivity:
+    """The result of `analyse`, from the cache if this model had one with the same key."""
+    source = index.source
     with open_cache(source.weights.fingerprint(), source.config.to_json_string()) as cache:
-        found = cache.remember(("sensitivity", REVISION, text, device.type, measure.key), analyse)
+        found = cache.remember(("sensitivity", REVISION, *key), analyse)
     rows = {name: torch.tensor(weights) for name, weights in found["rows"].items()}
     return Sensitivity(**found | {"rows": rows})
+
+
+class Findings:
+    """What an analysis has measured so far."""
+
+    def __init__(self, structure: Structure, measure: Measure) -> None:
+        self._structure = structure
+        self._measure = measure
+        self._rows: dict[str, list[float]] = {}
+        self._figures: dict[str, list[float]] = {}
+        self._lookup_weight: float | None = None
+
+    def fields(self, blocks: list[float]) -> dict[str, Any]:
+        """Those of a `Sensitivity`, as JSON can hold them."""
+        found = {"rows": self._rows, "figures": self._figures, "blocks": blocks}
+        return found | {"lookup_weight": self._lookup_weight}
+
+    def record(self, name: str, problem: Problem, rows: torch.Tensor, floor: float) -> None:
+        """Measures a matrix whose g is `rows`."""
+        if not rows.isfinite().all():
+            raise FloatingPointError("its gradients are not finite")
+        rows = ((rows + floor * rows.mean()) / (1 + floor)).clamp(min=1e-20)
+        self._rows[name] = [float(f"{g:.3g}") for g in rows.tolist()]
+        self._figures[name] = self._measure.figures(name, replace(problem, row_weights=rows))
+
+    def record_ends(
+        self,
+        matrix: Callable[[str], torch.Tensor],
+        looked_up: torch.Tensor | None,
+        word_weights: torch.Tensor | None,
+        inputs: Statistics | None,
+    ) -> None:
+        """Measures the embedding and the head.
+
+        Args:
+            matrix: Gives either one's weight by its name.
+            looked_up: g for each row of the embedding.
+            word_weights: g for each row of the head.
+            inputs: The head's.
+        """
+        structure = self._structure
+        if structure.embedding and not structure.tied and looked_up is not None:
+            weight = matrix(structure.embedding)
+            self.record(structure.embedding, Problem(weight), looked_up[: len(weight)], 1.0)
+        if structure.head is None or inputs is None or word_weights is None:
+            return
+        self._lookup_weight = 0.0
+        if structure.tied and looked_up is not None:
+            ratio = float(looked_up.sum() / word_weights.sum().clamp(min=1e-20))
+            self._lookup_weight = ratio / inputs.median()
+        inputs.finish(identity=self._lookup_weight)
+        name = structure.embedding if structure.tied else structure.head
+        self.record(str(name), inputs.problem(matrix(structure.head), 0), word_weights, WORD_FLOOR)
 
 
 class _Analysis:
@@ -102,11 +163,9 @@ class _Analysis:
         self._trace = trace
         self._model = trace.model
         self._stages = index.stages
-        self._measure = measure
+        self._findings = Findings(index.structure, measure)
         self._tokens = sum(batch.numel() for batch in trace.batches)
         self._gradients: list[torch.Tensor] = []  # By batch, at the output of the next block to do.
-        self._rows: dict[str, list[float]] = {}
-        self._figures: dict[str, list[float]] = {}
 
     def run(self) -> dict[str, Any]:
         """Returns the fields of a `Sensitivity`, as JSON can hold them."""
@@ -120,13 +179,8 @@ class _Analysis:
             for index in reversed(range(len(blocks))):
                 left_out.insert(0, self._back_through_block(index, self._stages[blocks[index]]))
                 advance(2)
-        lookup_weight = self._measure_ends(head_inputs, word_weights)
-        return {
-            "rows": self._rows,
-            "figures": self._figures,
-            "blocks": left_out,
-            "lookup_weight": lookup_weight,
-        }
+        self._measure_ends(head_inputs, word_weights)
+        return self._findings.fields(left_out)
 
     def _back_through_head(self) -> tuple[Statistics | None, torch.Tensor]:
         """Returns the statistics of the head's inputs, and g for each word of the vocabulary."""
@@ -191,36 +245,20 @@ class _Analysis:
                 for name in unit:
                     problem = statistics.problem(matrices[name], correction=0)
                     rows = squares[name] / self._tokens
-                    self._record(f"{prefix}.{name}", problem, rows, ROW_FLOOR)
+                    self._findings.record(f"{prefix}.{name}", problem, rows, ROW_FLOOR)
         model.unload(prefix)
         return 0.5 * left_out / self._tokens
 
-    def _measure_ends(self, inputs: Statistics | None, word_weights: torch.Tensor) -> float | None:
-        """Measures the embedding and the head, and returns the `lookup_weight`."""
+    def _measure_ends(self, inputs: Statistics | None, word_weights: torch.Tensor) -> None:
         structure = self._model.structure
         looked_up = torch.zeros_like(word_weights)
         for ids, gradient in zip(self._trace.batches, self._gradients, strict=True):
             sizes = (gradient * structure.embedding_gain).square().mean(-1).flatten()
             looked_up.index_add_(0, ids.flatten().to(sizes.device), sizes / self._tokens)
-        if structure.embedding and not structure.tied:
-            weight = self._model.read(None)[f"{structure.embedding}.weight"].to(word_weights)
-            self._record(structure.embedding, Problem(weight), looked_up[: len(weight)], 1.0)
-        if structure.head is None or inputs is None:
-            return None
 
-        lookup_weight = 0.0
-        if structure.tied:
-            ratio = float(looked_up.sum() / word_weights.sum().clamp(min=1e-20))
-            lookup_weight = ratio / inputs.median()
-        inputs.finish(identity=lookup_weight)
-        problem = inputs.problem(matrix_of(self._model.module.get_submodule(structure.head)), 0)
-        name = structure.embedding if structure.tied else structure.head
-        self._record(str(name), problem, word_weights, WORD_FLOOR)
-        return lookup_weight
+        def matrix(name: str) -> torch.Tensor:
+            if name == structure.head:
+                return matrix_of(self._model.module.get_submodule(name))
+            return self._model.read(None)[f"{name}.weight"].to(word_weights)
 
-    def _record(self, name: str, problem: Problem, rows: torch.Tensor, floor: float) -> None:
-        if not rows.isfinite().all():
-            raise FloatingPointError("its gradients are not finite")
-        rows = ((rows + floor * rows.mean()) / (1 + floor)).clamp(min=1e-20)
-        self._rows[name] = [float(f"{g:.3g}") for g in rows.tolist()]
-        self._figures[name] = self._measure.figures(name, replace(problem, row_weights=rows))
+        self._findings.record_ends(matrix, looked_up, word_weights, inputs)

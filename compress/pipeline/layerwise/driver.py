@@ -70,9 +70,11 @@ class Compressor:
             workspace.inputs_folder, plan.job.device, team.size > 1
         )
         self._feed: Feed | None = None
-        if batches:
-            feed = ChainFeed if plan.index.is_chain else PrefixFeed
-            self._feed = feed(model, batches[team.rank :: team.size], self._inputs)
+        index, mine = plan.index, batches[team.rank :: team.size]
+        if batches and index.is_chain:
+            self._feed = ChainFeed(model, mine, self._inputs)
+        elif batches:
+            self._feed = PrefixFeed(model, mine, self._inputs, index.linked, index.alike)
         self._keeps_blocks = bool(self._feed and self._feed.keeps_blocks)
         model.fuse_experts_without(plan.formats)
 

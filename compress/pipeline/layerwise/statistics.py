@@ -11,6 +11,7 @@ from torch import nn
 
 from compress.kernels.precision import fast_matmuls
 from compress.models.blockwise.activations import Activations, BlockInputs
+from compress.models.modules.matrices import matmul_inputs
 from compress.models.trace.block_call import Call, StopForward, patched
 from compress.models.trace.stages import Stage
 from compress.pipeline.distributed import ALONE, Team
@@ -226,7 +227,7 @@ class BlockCalibration:
     ) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, listen in inputs.items():
-                hook = partial(lambda listen, _, args: listen(args[0]), listen)
+                hook = partial(lambda listen, m, args: listen(matmul_inputs(m, args[0])), listen)
                 hooks.enter_context(self._block.get_submodule(name).register_forward_pre_hook(hook))
             for name, listen in outputs.items():
                 hook = partial(lambda listen, _, args, output: listen(output), listen)

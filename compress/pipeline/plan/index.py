@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
@@ -10,7 +11,7 @@ from compress.display import log
 from compress.errors import CompressError, first_line
 from compress.formats import TensorSpec
 from compress.models.blockwise.model import BlockwiseModel
-from compress.models.blockwise.prefix import Arrival, trace_arrivals
+from compress.models.blockwise.prefix import Arrival, Route, trace_route
 from compress.models.source.kinds import continues_text, probe_inputs
 from compress.models.source.model import Source
 from compress.models.source.skeleton import stored_names
@@ -33,6 +34,8 @@ class ModelIndex:
         source: The model's config, tokenizer and files.
         structure: The names of its blocks, embedding and head.
         is_chain: Whether each block's output is all that the next one needs.
+        linked: Otherwise, the blocks that take their hidden states from the one before.
+        alike: Those of them that take its other arguments too.
         stages: For each block, its projections in the order of their calibration.
         feeders: For each block, the modules into which its inputs' channel scales can be folded.
         projections: The blocks' matrices that can be compressed, as [outputs, inputs].
@@ -47,6 +50,8 @@ class ModelIndex:
     source: Source
     structure: Structure
     is_chain: bool
+    linked: frozenset[str]
+    alike: frozenset[str]
     stages: Mapping[str, list[Stage]]
     feeders: Mapping[str, Mapping[Unit, Feeder]]
     projections: Specs
@@ -75,6 +80,10 @@ class ModelIndex:
         """The number of weights in all projections."""
         return sum(map(self.size, self.projections))
 
+    def bits_per_weight(self, nbytes: float) -> float:
+        """That of the projections, if they take so many bytes."""
+        return 8 * nbytes / max(1, self.projection_size)
+
     def is_head(self, end: str) -> bool:
         """Whether the model multiplies by this end, and doesn't only look up its rows."""
         structure = self.structure
@@ -85,10 +94,10 @@ def index_model(model: BlockwiseModel, recipe: Recipe) -> ModelIndex:
     """Traces a model, as far as this recipe needs. No weight is read."""
     module, structure = model.module, model.structure
     chained = _trace_chain(model)
-    arrivals = chained or trace_arrivals(module, structure.blocks)
+    route = Route(chained) if chained else _trace_route(model, recipe)
     stages: dict[str, list[Stage]] = {block: [] for block in structure.blocks}
     feeders: dict[str, dict[Unit, Feeder]] = {block: {} for block in structure.blocks}
-    for block, (hidden, call) in arrivals.items():
+    for block, (hidden, call) in route.arrivals.items():
         stages[block] = find_stages(module.get_submodule(block), call, hidden)
         if recipe.scales_channels:
             feeders[block] = find_feeders(module.get_submodule(block), call, hidden, stages[block])
@@ -101,9 +110,15 @@ def index_model(model: BlockwiseModel, recipe: Recipe) -> ModelIndex:
         for unit in stage.units
         for name in unit
     ]
-    if not called:
-        raise CompressError("the model's blocks call no linear layer, so nothing can be compressed")
-    ignored = select(recipe.ignore, (name for name, _ in module.named_modules()), called[0])
+    if not (called or recipe.is_lossless):
+        raise CompressError(
+            f"{type(module).__name__} has no blocks that call a linear layer or a convolution: "
+            "use --entropy alone, which takes any model"
+        )
+    names = [name for name, _ in module.named_modules()]
+    ignored = select(recipe.ignore, names, (called or names)[0])
+    # A block without projections is never run alone, and so hands nothing on.
+    fed = {name for before, name in pairwise(structure.blocks) if stages[before] and stages[name]}
 
     def matrices(names: list[str]) -> Specs:
         shapes = {name: matrix_of(module.get_submodule(name)).shape for name in names}
@@ -117,6 +132,8 @@ def index_model(model: BlockwiseModel, recipe: Recipe) -> ModelIndex:
         source=model.source,
         structure=structure,
         is_chain=chained is not None,
+        linked=route.linked & fed,
+        alike=route.alike & fed,
         stages=stages,
         feeders=feeders,
         projections=matrices(called),
@@ -135,7 +152,7 @@ def index_model(model: BlockwiseModel, recipe: Recipe) -> ModelIndex:
 def _trace_chain(model: BlockwiseModel) -> dict[str, Arrival] | None:
     """What each block is called with, or None if the blocks don't simply follow each other."""
     module, blocks = model.module, model.structure.blocks
-    if not continues_text(module):
+    if not (blocks and continues_text(module)):
         return None
     try:
         with stand_in_weights(module, model.device):
@@ -147,8 +164,19 @@ def _trace_chain(model: BlockwiseModel) -> dict[str, Arrival] | None:
     return {block: (hidden, call) for block, call in zip(blocks, calls, strict=True)}
 
 
+def _trace_route(model: BlockwiseModel, recipe: Recipe) -> Route:
+    try:
+        return trace_route(model.module, model.structure.blocks)
+    except CompressError:
+        if recipe.is_lossless:  # Its tensors are coded on disk, whatever they are for.
+            return Route()
+        raise
+
+
 def _ends(structure: Structure, ignored: set[str]) -> list[str]:
     ends = [name for name in (structure.embedding, structure.head) if name]
+    if ignored.intersection(structure.twins):
+        ignored = ignored | {str(structure.embedding)}
     if structure.tied:
         return [] if ignored.intersection(ends) else ends[:1]
     return [name for name in ends if name not in ignored]

@@ -8,6 +8,7 @@ import torch
 from compress.arch.memory import kv_bytes
 from compress.errors import CompressError
 from compress.models.blockwise.activations import BATCH_TOKENS, room_in_memory
+from compress.models.source.kinds import continues_text
 from compress.pipeline.plan.index import ModelIndex
 from compress.recipe import Recipe
 from compress.text import written
@@ -32,7 +33,7 @@ def estimate_needs(index: ModelIndex, recipe: Recipe, device: torch.device, writ
     def values(part: str | None) -> int:
         return sum(math.prod(spec.shape) for spec in index.tensors[part].values())
 
-    block = max(index.structure.blocks, key=values)
+    block = max(index.structure.blocks, key=values, default=None)
     source_width = max(dtype.itemsize for dtype in index.source.weights.dtypes.values())
     outside = values(None) * (source_width + 2)  # As read, packed, and in a kernel's layout.
     samples, seq_len = recipe.calibration.samples, recipe.calibration.seq_len
@@ -43,7 +44,7 @@ def estimate_needs(index: ModelIndex, recipe: Recipe, device: torch.device, writ
     shapes = [index.shape(name) for name in names or index.projections]
     hidden = min(columns for _, columns in shapes)
     columns = max(columns for _, columns in shapes)
-    experts = max((len(stage.units) for stage in index.stages[block]), default=1)
+    experts = max((len(stage.units) for stage in index.stages[str(block)]), default=1)
     # A Hessian for each expert, the cross moment and the factor; then copies of the weight.
     solving = FP32 * ((experts + 2) * columns**2 + 6 * max(map(math.prod, shapes)))
     activations = 6 * FP32 * max(map(max, shapes)) * max(BATCH_TOKENS, seq_len)
@@ -52,6 +53,8 @@ def estimate_needs(index: ModelIndex, recipe: Recipe, device: torch.device, writ
     states = FP32 * samples * seq_len * (12 * hidden + columns)
     saved = FP32 * samples * seq_len * 4 * hidden  # For resuming, wherever the rest is kept.
     scratch = max(saved, states - room_in_memory(device))
+    if (recipe.needs_sensitivity or recipe.held_out) and not continues_text(index.source.model):
+        memory += FP32 * index.parameters  # The original runs in one piece.
     if writes:
         memory = max(memory, PROCESS + _memory_to_write(index, samples, seq_len, device))
     return Needs(memory, scratch)

@@ -101,11 +101,12 @@ class Plan(Tabular):
 
     @property
     def tied(self) -> dict[str, str]:
-        """The head, with the packed embedding that it shares."""
+        """The head and any further embeddings, with the packed embedding that they share."""
         structure = self.index.structure
-        if structure.tied and structure.head and structure.embedding in self.formats:
-            return {structure.head: structure.embedding}
-        return {}
+        if structure.embedding not in self.formats:
+            return {}
+        heads = [structure.head] if structure.tied and structure.head else []
+        return dict.fromkeys([*structure.twins, *heads], str(structure.embedding))
 
     @property
     def lookup_weight(self) -> float:

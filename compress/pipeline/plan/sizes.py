@@ -46,4 +46,4 @@ def size_of_parts(index: ModelIndex, parts: list[Part]) -> Sizes:
                 stored[name] = int(layout.coded_bits * format.size / 8)
                 on_disk -= format.nbytes - stored[name] - 3 * len(name) - CODED_HEADERS
     in_blocks = sum(stored.get(name, spec.nbytes) for name, spec in index.projections.items())
-    return Sizes(on_disk, resident, 8 * in_blocks / index.projection_size, stored)
+    return Sizes(on_disk, resident, index.bits_per_weight(in_blocks), stored)

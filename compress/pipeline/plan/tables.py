@@ -76,7 +76,8 @@ def _size_facts(plan: "Plan", report: Report | None = None) -> Facts:
     if plan.recipe.entropy:
         facts.append(("In memory", f"{bound or 'about '}{size(plan.resident_bytes)}"))
     bits = f"{bound}{known.bits_per_weight:.2f} in the blocks, scales included"
-    facts.append(("Bits per weight", bits))
+    if known.bits_per_weight:
+        facts.append(("Bits per weight", bits))
     if plan.coverage:
         facts.append(("Compressed", f"{plan.coverage:.1%} of the parameters"))
     if plan.predicted_kl is not None:
