@@ -10,7 +10,7 @@ from compress.cli.common import Device, Json, Kv, Model, TrustRemoteCode
 from compress.display import log, printable
 from compress.errors import CompressError
 from compress.runtime.sampling import Sampling
-from compress.serve.assistant import Assistant
+from compress.serve.assistant import Assistant, Drafting
 from compress.serve.conversation import Conversation, Message
 from compress.serve.prompts import Prompt
 from compress.serve.reply import Order
@@ -20,7 +20,14 @@ Base = Annotated[
     str | None, Option(metavar="MODEL", help="For an adapter, another base than it names.")
 ]
 Draft = Annotated[
-    str | None, Option(metavar="MODEL", help="A small model that proposes tokens to this one.")
+    str | None,
+    Option(
+        metavar="MODEL",
+        help="What guesses tokens: a small model, mtp for this one's own head, or lookup.",
+    ),
+]
+DraftDevice = Annotated[
+    str | None, Option(metavar="DEVICE", help="Where the small model runs. Default: --device.")
 ]
 
 
@@ -33,6 +40,7 @@ def command(
     ] = None,
     base: Base = None,
     draft: Draft = None,
+    draft_device: DraftDevice = None,
     kv: Kv = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -41,7 +49,8 @@ def command(
     """Answer a prompt, through the model's chat template if it has one. Without a prompt, chat."""
     if prompt is not None and not prompt.strip():
         raise CompressError("the prompt is empty: give some text")
-    assistant = Assistant.open(model, draft, device, trust_remote_code, kv, base)
+    drafting = Drafting.of(draft, draft_device)
+    assistant = Assistant.open(model, drafting, device, trust_remote_code, kv, base)
     sampling = Sampling(max_new_tokens, temperature)
     if prompt is None:
         _chat(assistant, sampling, as_json)

@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Option
 
 from compress.cli.common import Device, Json, Kv, Model, TrustRemoteCode
-from compress.cli.generate import Base, Draft
+from compress.cli.generate import Base, Draft, DraftDevice
 from compress.errors import CompressError
 from compress.recipe.target import read_size
+from compress.serve.assistant import Drafting
 from compress.serve.opening import open_served
 from compress.util.extras import require
 
@@ -50,6 +51,7 @@ def command(
     ] = None,
     base: Base = None,
     draft: Draft = None,
+    draft_device: DraftDevice = None,
     kv: Kv = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -84,7 +86,7 @@ def command(
         served = open_served(
             model,
             base=base,
-            draft=draft,
+            draft=Drafting.of(draft, draft_device),
             kv=kv,
             kv_memory=memory,
             device=device,

@@ -23,6 +23,8 @@ class Sequence:
     position_shift: int = 0  # A token's position, less the tokens that are stored before it.
     rope_length: int = 0  # The length of text that a RoPE which depends on it scales for.
     marks: list[int] = field(default_factory=list)  # Lengths that all layers can return to.
+    # A native step calls it with its first token's index, and the head's inputs for every token.
+    on_hidden: Callable[[int, torch.Tensor], None] | None = None
 
     @property
     def position(self) -> int:

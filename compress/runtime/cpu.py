@@ -48,12 +48,11 @@ class CpuBackend(NativeBackend):
         first = 0
         for chunk in chunks(batch, CHUNK_TOKENS):
             stop = first + sum(entry.logits for entry in chunk)
-            self.step_chunk(chunk, logits[first:stop])
+            self._step_chunk(chunk, logits[first:stop])
             first = stop
         return self.finish(torch.from_numpy(logits))
 
-    def step_chunk(self, chunk: Batch, logits: np.ndarray) -> np.ndarray:
-        """Fills in the head's outputs, and returns the hidden states that they were made from."""
+    def _step_chunk(self, chunk: Batch, logits: np.ndarray) -> None:
         ids = np.array([token for entry in chunk for token in entry.tokens], np.int64)
         hidden = np.empty((len(ids), self.width), np.float32)
         layer_embeddings = additions = layer_inputs = None
@@ -69,10 +68,9 @@ class CpuBackend(NativeBackend):
             entry.sequence.reserve(len(entry.tokens), entry.guesses)
         per_token = map(as_array, (self.rotary(chunk), layer_inputs, additions))
         threads = torch.get_num_threads()
-        self.decoder.step(native_entries(chunk), hidden, *per_token, logits, threads)
-        for entry in chunk:
-            entry.sequence.advance(len(entry.tokens))
-        return hidden[: len(logits)]
+        keeps_hidden = any(entry.sequence.on_hidden for entry in chunk)
+        self.decoder.step(native_entries(chunk), hidden, *per_token, logits, keeps_hidden, threads)
+        self.advance(chunk, torch.from_numpy(hidden) if keeps_hidden else None)
 
 
 def native_entries(batch: Batch) -> list[tuple[list[Any], int, int, int, bool]]:

@@ -21,11 +21,13 @@ from compress.runtime.dynamic_cache import read_new_tokens, write_cache
 from compress.runtime.native import NativeBackend
 from compress.runtime.state import DenseKV
 
+_Outputs = tuple[torch.Tensor, torch.Tensor]  # The head's inputs, and the logits.
+
 
 @dataclass
 class _Graph:
     inputs: decoder.Step  # Each replay reads these very tensors,
-    logits: torch.Tensor | None = None  # and writes this one.
+    outputs: _Outputs | None = None  # and writes these.
     captured: torch.cuda.CUDAGraph | None = None
 
 
@@ -74,6 +76,8 @@ class CudaBackend(NativeBackend):
         ids = torch.tensor([token for entry in batch for token in entry.tokens], device=self.device)
         # Some formats can't be looked up in a graph.
         embedded = self.decoder.embedding.decoded_rows(ids).contiguous()
+        if given := [entry.embedded.hidden for entry in batch if entry.embedded]:
+            embedded = torch.cat(given) / self.spec.embedding_gain
         layer_inputs = embedded[:, :0]
         if self.spec.per_layer_embedding:
             layer_inputs = self.layer_inputs(
@@ -84,54 +88,56 @@ class CudaBackend(NativeBackend):
         with self._lock, torch.cuda.device(self.device):
             torch.cuda.current_stream().wait_stream(self._last_stream)
             self._last_stream = torch.cuda.current_stream()
-            logits = self._run(inputs)
+            hidden, logits = self._run(inputs)
+            is_wanted = any(entry.sequence.on_hidden for entry in batch)
+            self.advance(batch, hidden.to(torch.float32, copy=True) if is_wanted else None)
             if len(wanted) < len(rows):
                 logits = logits[torch.tensor(wanted, dtype=torch.long, device=self.device)]
             logits = logits.to(torch.float32, copy=True)
-        for sequence, tokens, *_ in batch:
-            sequence.advance(len(tokens))
         return self.finish(logits)
 
-    def _run(self, inputs: decoder.Step) -> torch.Tensor:
+    def _run(self, inputs: decoder.Step) -> _Outputs:
         graph = self._graphs.get(len(inputs.embedded))
         if graph is None:  # A size's first step compiles its kernels, which a capture can't.
             with torch.inference_mode(False):
                 self._graphs[len(inputs.embedded)] = _Graph(inputs.clone())
             return self.decoder.step(inputs)
         graph.inputs.copy_(inputs)
-        if graph.captured is None or graph.logits is None:
+        if graph.captured is None or graph.outputs is None:
             return self._capture(graph)
         graph.captured.replay()
-        return graph.logits
+        return graph.outputs
 
-    def _capture(self, graph: _Graph) -> torch.Tensor:
+    def _capture(self, graph: _Graph) -> _Outputs:
         """Takes the step once, which gives cuBLAS its workspace for the stream, and records it."""
         captured = torch.cuda.CUDAGraph()
         self._capturing.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._capturing):
-            logits: torch.Tensor = self.decoder.step(graph.inputs)
+            outputs: _Outputs = self.decoder.step(graph.inputs)
             captured.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
-                graph.logits = self.decoder.step(graph.inputs)
+                graph.outputs = self.decoder.step(graph.inputs)
             finally:
                 captured.capture_end()
         torch.cuda.current_stream().wait_stream(self._capturing)
         graph.captured = captured
-        return logits
+        return outputs
 
     def _prefill(self, entry: Entry) -> torch.Tensor:
-        sequence, tokens, count, *_ = entry
+        sequence, tokens, count, _, embedded = entry
         cache, position = DynamicCache(), sequence.position
         write_cache(cache, [sequence], None)
-        logits = self.model(
-            input_ids=torch.tensor([tokens], device=self.device),
+        given = {"input_ids": torch.tensor([tokens], device=self.device)}
+        hidden = self.model.get_decoder()(
+            **{"inputs_embeds": embedded.hidden[None].to(self.dtype)} if embedded else given,
             position_ids=torch.arange(position, position + len(tokens), device=self.device)[None],
             use_cache=True,
-            logits_to_keep=max(1, count),
             cache=cache,
-        ).logits
+        ).last_hidden_state[0]
+        if sequence.on_hidden:
+            sequence.on_hidden(sequence.length, hidden.float())
         read_new_tokens(cache, sequence, len(tokens))
-        return logits[0, :count].float()
+        return self.finish(self.model.lm_head(hidden[-max(1, count) :])[:count].float())
 
 
 def _table_entries(state: LayerState, tokens: int) -> list[tuple[int, int, int]]:

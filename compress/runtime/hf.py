@@ -29,17 +29,18 @@ from compress.kernels.cpu.extension import HUGE_PAGE, on_huge_pages
 from compress.kv import CacheFactory, QuantizedKVCache
 from compress.models.source.config import longest_prompt
 from compress.models.source.kinds import continues_text
+from compress.runtime.drafters import DraftModel
 from compress.runtime.dynamic_cache import write_cache
 from compress.runtime.engine import Engine
 from compress.runtime.forward import NativeForward, real_columns, text_positions
-from compress.runtime.native import NativeBackend
 from compress.runtime.sampling import choose
 from compress.runtime.scheduler import Request, Scheduler
-from compress.runtime.speculative import DraftProposer
+from compress.runtime.speculative import Speculation
 
 # Gives the factory of the cache that `generate` uses when it is given none.
 DefaultCache = Callable[[PreTrainedModel], CacheFactory]
 
+_LOOKUP = "prompt_lookup_num_tokens"
 # transformers doesn't hand these on to a custom loop.
 _NOT_FOR_OUR_LOOP = ("assistant_model", "custom_generate", "synced_gpus", "tokenizer")
 
@@ -95,9 +96,11 @@ class Generate:
         stand_in.forward = forward = NativeForward(backend, self.engine)
         if draft := _native_draft(model, kwargs.get("assistant_model")):
             given["assistant_model"] = None
+        looks_up = given["kwargs"].pop(_LOOKUP, None) if _LOOKUP in kwargs else None
         if _takes_one_token_at_a_time(model, given):
-            kwargs.pop("assistant_model", None)
-            kwargs["custom_generate"] = _Loop(forward, given.get("streamer"), draft)
+            kwargs = {k: v for k, v in kwargs.items() if k not in ("assistant_model", _LOOKUP)}
+            speculation = Speculation(backend, draft) if draft or looks_up else None
+            kwargs["custom_generate"] = _Loop(forward, given.get("streamer"), speculation)
         return type(model).generate(stand_in, *args, **kwargs)
 
 
@@ -105,9 +108,9 @@ class _Loop:
     """What `generate` takes as `custom_generate`."""
 
     def __init__(
-        self, forward: NativeForward, streamer: BaseStreamer | None, draft: NativeBackend | None
+        self, forward: NativeForward, streamer: BaseStreamer | None, speculation: Speculation | None
     ) -> None:
-        self._forward, self._streamer, self._draft = forward, streamer, draft
+        self._forward, self._streamer, self._speculation = forward, streamer, speculation
 
     def __call__(
         self,
@@ -146,11 +149,12 @@ class _Loop:
         given = text_positions(arguments["position_ids"]).expand(len(prompts), -1)
         positions = (given[:, -1] + 1).tolist()
         sequences = self._forward.sequences_in(cache, real, positions)
-        # A draft model needs the whole text. Otherwise only the number of tokens so far matters.
+        # Guessing needs the whole text. Otherwise only the number of tokens so far matters.
         is_whole = prompts.shape == (1, sequences[0].length)
         for sequence, token in zip(sequences, first_tokens, strict=True):
             sequence.tokens = [*(prompts[0].tolist() if is_whole else [0] * sequence.length), token]
-        proposer = DraftProposer(self._draft, backend) if self._draft and is_whole else None
+        speculation = self._speculation if is_whole else None
+        proposer = speculation.proposer(sequences[0]) if speculation else None
         is_dense = not isinstance(cache, QuantizedKVCache)
         if is_dense:
             cache.layers = []  # Or they would keep a second copy until the end.
@@ -230,12 +234,14 @@ def _leaves_the_cache_open(model: PreTrainedModel, given: dict[str, Any]) -> boo
     return uses_one and all(choice is None for choice in named)
 
 
-def _native_draft(model: PreTrainedModel, assistant: Any) -> NativeBackend | None:
+def _native_draft(model: PreTrainedModel, assistant: Any) -> DraftModel | None:
     """Any other assistant goes through transformers' own loop."""
-    if assistant is None or getattr(assistant.config, "vocab_size", 0) != model.config.vocab_size:
+    if assistant is None:
+        return None
+    if len({each.config.get_text_config().vocab_size for each in (model, assistant)}) > 1:
         return None
     native = assistant.generate.engine.native() if isinstance(assistant.generate, Generate) else ""
-    return None if isinstance(native, str) else native
+    return None if isinstance(native, str) else DraftModel(native)
 
 
 def _takes_one_token_at_a_time(model: PreTrainedModel, given: dict[str, Any]) -> bool:

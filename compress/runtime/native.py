@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from compress.arch import DecoderSpec, Unsupported
 from compress.arch.spec import Recurrent
 from compress.kernels import Kernel
-from compress.runtime.batch import Backend, Sequence
+from compress.runtime.batch import Backend, Batch, Sequence
 from compress.runtime.builder import Builder
 from compress.runtime.rotary import RotaryTable
 from compress.runtime.state import dense_states
@@ -63,6 +63,15 @@ class NativeBackend(Backend):
             Sequence(list(prompt), dense_states(self.spec, dtype or self.dtype, self.device))
             for prompt in prompts
         ]
+
+    def advance(self, batch: Batch, hidden: torch.Tensor | None) -> None:
+        """Counts a step's tokens. `hidden` has the head's inputs, if any sequence wants those."""
+        first = 0
+        for sequence, tokens, *_ in batch:
+            if sequence.on_hidden and hidden is not None:
+                sequence.on_hidden(sequence.length, hidden[first : first + len(tokens)])
+            sequence.advance(len(tokens))
+            first += len(tokens)
 
     def finish(self, logits: torch.Tensor) -> torch.Tensor:
         """Scales and caps the head's outputs in place."""

@@ -196,7 +196,9 @@ class Scheduler:
             # Tokens that were generated before a preemption get logits again, so as to round alike.
             tokens = tokens[: min(MOST_REPLAYED, 1 + self._room_to_guess(sequence))]
         elif request.proposer is not None:
-            guesses = request.proposer(sequence.tokens, self._room_to_guess(sequence))
+            # Beside other requests, a step has no idle arithmetic to check guesses with.
+            room = self._room_to_guess(sequence) if len(self.running) == 1 else 0
+            guesses = request.proposer(sequence.tokens, room)
             return Entry(sequence, tokens + guesses, 1 + len(guesses), len(guesses))
         return Entry(sequence, tokens, len(tokens))
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from compress.arch.memory import kv_bytes
 from compress.checkpoint.caches import check_spec, generate_with
+from compress.checkpoint.draft_head import load_draft_head
 from compress.checkpoint.loading import load_any, load_tokenizer
 from compress.display import log, size
 from compress.errors import CompressError
@@ -17,10 +18,11 @@ from compress.models.source import hub
 from compress.models.source.config import longest_prompt
 from compress.models.source.kinds import continues_text, no_language_model
 from compress.runtime.batch import Backend
+from compress.runtime.drafters import DraftHead, DraftModel
 from compress.runtime.hf import accelerate_generate, engine_of
 from compress.runtime.sampling import TokenDrawer
 from compress.runtime.scheduler import Request, Scheduler
-from compress.runtime.speculative import DraftProposer
+from compress.runtime.speculative import Speculation
 from compress.runtime.with_media import backend_with_media
 from compress.serve.detokenize import Detokenizer
 from compress.serve.parsing import Delta
@@ -32,6 +34,22 @@ CONTEXT_IF_UNSTATED = 1 << 17
 LEAST_CAPACITY = 64  # Tokens.
 SPARE_ROOM = 9 / 8  # A cache's buffers are this much larger than its tokens.
 MOST_LOGIT_BYTES = 2_000_000_000  # For scoring a prompt that has to be read whole.
+LOOKUP, HEAD = "lookup", "mtp"
+
+
+class Drafting(NamedTuple):
+    """What `--draft` and `--draft-device` say."""
+
+    name: str  # LOOKUP, HEAD, or a small model.
+    device: str | None = None
+
+    @staticmethod
+    def of(name: str | None, device: str | None) -> "Drafting | None":
+        if name is not None and name.lower() in (LOOKUP, HEAD):
+            name = name.lower()
+        if device is not None and name in (None, LOOKUP, HEAD):
+            raise CompressError("--draft-device places a small model: name one with --draft")
+        return None if name is None else Drafting(name, device)
 
 
 class Assistant:
@@ -46,30 +64,31 @@ class Assistant:
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        draft: PreTrainedModel | None = None,
+        speculates: bool = False,
+        draft: DraftModel | DraftHead | None = None,
         load_processor: Callable[[], Any] | None = None,
     ) -> None:
-        for each in filter(None, (model, draft)):
-            if not continues_text(each):
-                raise no_language_model(type(each).__name__)
+        """One that `speculates` looks its guesses up in the text, and asks any `draft` too."""
+        if not continues_text(model):
+            raise no_language_model(type(model).__name__)
         self.model, self.capacity = model, inf
         context = longest_prompt(model.config) or CONTEXT_IF_UNSTATED
         self.prompter = Prompter(model, tokenizer, context, load_processor)
         default_cache = getattr(model.generate, "default_cache", None)
         self._cache = default_cache(model) if default_cache else None
-        self.backend = engine_of(model).backend(self._cache, speculative=draft is not None)
+        self.backend = engine_of(model).backend(self._cache, speculative=speculates)
         self._unquantized = self.backend if self._cache is None else engine_of(model).backend()
-        self._draft = engine_of(draft).backend(speculative=True) if draft else None
-        if self._draft and not (self.backend.can_rewind and self._draft.can_rewind):
-            log.warning("The draft model is not used, since a recurrent state can't be taken back.")
-            self._draft = None
+        self._speculation = Speculation(self.backend, draft) if speculates else None
+        if speculates and not (self.backend.can_rewind and (not draft or draft.backend.can_rewind)):
+            log.warning("--draft is not used, since the modules can't take back a recurrent state.")
+            self._speculation = None
         self._scheduler = self.scheduler(parallel=1)
 
     @classmethod
     def open(
         cls,
         model: str,
-        draft: str | None = None,
+        draft: Drafting | None = None,
         device: str | None = None,
         trust_remote_code: bool = False,
         kv: str | None = None,
@@ -88,7 +107,7 @@ class Assistant:
         location: hub.Location,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        draft: str | None,
+        draft: Drafting | None,
         kv: str | None,
         trust_remote_code: bool,
     ) -> Self:
@@ -96,17 +115,16 @@ class Assistant:
         accelerate_generate(model)
         if kv is not None:
             generate_with(model, kv)
-        small, processor = None, None
-        if draft is not None:
-            place = hub.locate(draft, code=trust_remote_code)
-            if load_tokenizer(place, trust_remote_code).get_vocab() != tokenizer.get_vocab():
-                raise CompressError(f"{draft} has another tokenizer: draft with the same family")
-            small = load_any(place, None, model.device, trust_remote_code)
-            accelerate_generate(small)
+        small: DraftModel | DraftHead | None = None
+        if draft and draft.name == HEAD:
+            small = load_draft_head(location, model)
+        elif draft and draft.name != LOOKUP:
+            small = _draft_model(draft, model, tokenizer, trust_remote_code)
+        processor = None
         if hasattr(model.config, "vision_config"):
             folders = [place.folder for place in (location.base, location) if place]
             processor = partial(load_processor, folders, trust_remote_code)
-        return cls(model, tokenizer, small, processor)
+        return cls(model, tokenizer, draft is not None, small, processor)
 
     @property
     def context(self) -> int:
@@ -153,10 +171,12 @@ class Assistant:
         sampler = ReplySampler(order, limit, draw, grammar, detokenizer, listener)
         backend = self._backend_for(order)
         is_usual = backend is self.backend
+        speculation = self._speculation if is_usual else None
+        (sequence,) = backend.new_sequences([prompt.ids])
         request = Request(
-            backend.new_sequences([prompt.ids]),
+            [sequence],
             sampler,
-            proposer=DraftProposer(self._draft, backend) if self._draft and is_usual else None,
+            proposer=speculation.proposer(sequence) if speculation else None,
             backend=None if is_usual else backend,
             scorer=sampler.score_prompt if order.scores_prompt else None,
             is_repeatable=sampling.seed is not None,
@@ -189,6 +209,20 @@ class Assistant:
         nbytes: float = kv_bytes(self.model, 1, self.model.dtype.itemsize)
         if self._cache is not None:
             nbytes = self._cache.bytes_per_token()
-        if self._draft is not None:
-            nbytes += kv_bytes(self._draft.model, 1, self._draft.model.dtype.itemsize)
+        if self._speculation and (draft := self._speculation.draft):
+            nbytes += kv_bytes(draft.backend.model, 1, draft.backend.model.dtype.itemsize)
         return nbytes
+
+
+def _draft_model(
+    draft: Drafting, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, trusted: bool
+) -> DraftModel:
+    place = hub.locate(draft.name, code=trusted)
+    if load_tokenizer(place, trusted).get_vocab() != tokenizer.get_vocab():
+        raise CompressError(f"{draft.name} has another tokenizer: draft with the same family")
+    device = model.device if draft.device is None else choose_device(draft.device)
+    small = load_any(place, None, device, trusted)
+    if not continues_text(small):
+        raise no_language_model(type(small).__name__)
+    accelerate_generate(small)
+    return DraftModel(engine_of(small).backend(speculative=True))

@@ -7,7 +7,7 @@ from compress.models.device import choose_device
 from compress.models.pooling import is_embedder
 from compress.models.source import hub
 from compress.models.source.kinds import continues_text
-from compress.serve.assistant import Assistant
+from compress.serve.assistant import Assistant, Drafting
 from compress.serve.encoder import Encoder
 from compress.util.memory import free_memory
 
@@ -16,7 +16,7 @@ def open_served(
     model: str,
     *,
     base: str | None = None,
-    draft: str | None = None,
+    draft: Drafting | None = None,
     kv: str | None = None,
     kv_memory: int | None = None,
     device: str | None = None,

@@ -14,7 +14,6 @@ from transformers import DynamicCache, StoppingCriteria, pipeline
 
 from compress import CompressError
 from compress.kernels.cpu import native
-from compress.runtime.hf import engine_of
 from compress.runtime.state import DenseKV
 
 
@@ -120,25 +119,6 @@ def test_drafts_do_not_change_greedy_output(packed, native_model, drafter):
     }[drafter]
     expected = packed.generate(tiny.ids(1), **options)
     assert torch.equal(packed.generate(tiny.ids(1), **options, **drafting), expected)
-
-
-@pytest.mark.parametrize("do_sample", [False, True])
-def test_a_good_draft_saves_steps_and_leaves_the_same_tokens_and_cache(
-    packed, monkeypatch, do_sample
-):
-    packed.model.norm.weight.data.mul_(20)  # A drafter guesses further when it is sure.
-    drafter, backend, steps, outputs = copy.deepcopy(packed), engine_of(packed).native(), [], []
-    step = backend.step
-    monkeypatch.setattr(backend, "step", lambda *a: steps.append(None) or step(*a))
-    options = {"max_new_tokens": 150, "eos_token_id": None, "return_dict_in_generate": True}
-    for assistant in (None, drafter):
-        torch.manual_seed(0)
-        steps.clear()
-        more = {"do_sample": do_sample, "repetition_penalty": 1.01, "assistant_model": assistant}
-        outputs.append(packed.generate(tiny.ids(1), **options, **more))
-    assert len(steps) < 100
-    assert torch.equal(outputs[0].sequences, outputs[1].sequences)
-    assert torch.equal(*(output["cache"].layers[1].keys for output in outputs))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

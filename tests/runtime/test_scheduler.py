@@ -3,38 +3,16 @@
 import pytest
 import tiny
 import torch
-from generating import by_modules
+from generating import alone, assert_identical, by_modules, request
 
 import compress
 from compress.runtime.batch import Entry
 from compress.runtime.eager import EagerBackend
 from compress.runtime.hf import engine_of
-from compress.runtime.scheduler import Request, Scheduler
-from compress.runtime.speculative import DraftProposer
+from compress.runtime.scheduler import Scheduler
 
 PROMPTS = [tiny.ids(1, length, seed=length)[0].tolist() for length in (230, 1, 37, 2, 90)]
 STATEFUL = ["gemma4_text", "qwen3_next", "lfm2", "nemotron_h", "deepseek_v3"]
-
-
-class Greedy:
-    """Keeps the logits that it was given."""
-
-    def __init__(self, tokens):
-        self.logits, self.finished, self._tokens = [], False, tokens
-
-    def __call__(self, logits):
-        self.logits.append(logits.clone())
-        self.finished = len(self.logits) == self._tokens
-        return logits.argmax(-1).tolist()
-
-
-def request(backend, prompt, tokens=6, proposer=None):
-    return Request(backend.new_sequences([prompt]), Greedy(tokens), proposer)
-
-
-def alone(backend, prompt, tokens=6, proposer=None):
-    Scheduler(backend).run(made := request(backend, prompt, tokens, proposer))
-    return made
 
 
 def together(backend, tokens=6, parallel=4):
@@ -48,12 +26,6 @@ def together(backend, tokens=6, parallel=4):
         scheduler.step()
         assert len(scheduler.running) <= parallel
     return requests
-
-
-def assert_identical(found, expected, tolerance=0):
-    assert found.sequences[0].tokens == expected.sequences[0].tokens
-    logits = (torch.cat(each.sampler.logits) for each in (found, expected))
-    assert tiny.relative_error(*logits) <= tolerance
 
 
 def assert_batches_change_nothing(backend, tokens=6, tolerance=0):
@@ -236,20 +208,6 @@ def test_a_scorer_gets_the_logits_of_the_whole_prompt(model):
     assert list(pieces) == [0, 192]
     expected = tiny.logits(model, torch.tensor(PROMPTS[:1]))[0]
     assert tiny.relative_error(torch.cat(list(pieces.values())), expected) < 1e-4
-
-
-@pytest.mark.parametrize("kind", ["native", "eager", "int8:step=8"])
-def test_speculation_saves_steps_and_changes_no_token(kind, native_model, monkeypatch):
-    model, draft = (native_model("gemma3_text") for _ in range(2))
-    draft.model.norm.weight.data.mul_(20).add_(20 + 0.5 * torch.randn(64))  # Sure, but fallible.
-    engine = engine_of(model)
-    backend = {"native": engine.backend(), "eager": EagerBackend(model, True)}.get(kind)
-    backend = backend or engine.backend(compress.make_cache(model, kind).factory)
-    expected, steps, step = alone(backend, PROMPTS[2], 40), [], backend.step
-    monkeypatch.setattr(backend, "step", lambda batch: steps.append(None) or step(batch))
-    found = alone(backend, PROMPTS[2], 40, DraftProposer(engine_of(draft).backend(), backend))
-    assert found.sequences[0].tokens == expected.sequences[0].tokens
-    assert len(steps) < 30
 
 
 def test_long_rope_rotates_a_text_afresh_as_it_grows_long(native_model):

@@ -3,6 +3,8 @@
 import tiny
 import torch
 
+from compress.runtime.scheduler import Request, Scheduler
+
 
 def by_modules(model, *args, **options):
     return type(model).generate(model, *args, **options)
@@ -27,3 +29,30 @@ def padded(lengths):
     ids = tiny.ids(len(lengths), max(lengths))
     mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
     return ids.masked_fill(~mask, 1), mask.long()
+
+
+class Greedy:
+    """Keeps the logits that it was given."""
+
+    def __init__(self, tokens):
+        self.logits, self.finished, self._tokens = [], False, tokens
+
+    def __call__(self, logits):
+        self.logits.append(logits.clone())
+        self.finished = len(self.logits) == self._tokens
+        return logits.argmax(-1).tolist()
+
+
+def request(backend, prompt, tokens=6, proposer=None):
+    return Request(backend.new_sequences([prompt]), Greedy(tokens), proposer)
+
+
+def alone(backend, prompt, tokens=6, proposer=None):
+    Scheduler(backend).run(made := request(backend, prompt, tokens, proposer))
+    return made
+
+
+def assert_identical(found, expected, tolerance=0):
+    assert found.sequences[0].tokens == expected.sequences[0].tokens
+    logits = (torch.cat(each.sampler.logits) for each in (found, expected))
+    assert tiny.relative_error(*logits) <= tolerance

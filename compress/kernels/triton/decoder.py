@@ -72,8 +72,8 @@ class Decoder:
     norm: Norm
     head: Projection
 
-    def step(self, step: Step) -> torch.Tensor:
-        """The logits of every row. The residual stream is FP32."""
+    def step(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
+        """The head's inputs and the logits, for every row. The residual stream is FP32."""
         hidden = step.embedded * self.embedding_gain
         branch: _Branch | None = None
         for layer, block in enumerate(self.blocks):
@@ -88,7 +88,8 @@ class Decoder:
                 x = _add_and_normalise(hidden, branch, None, step.dtype)
                 branch = _Branch(block.layer_input(x, step, layer), block.layer_input.norm, 1.0)
             branch = branch and branch._replace(output_scale=block.output_scale)
-        return self.head(_add_and_normalise(hidden, branch, self.norm, step.dtype))
+        x = _add_and_normalise(hidden, branch, self.norm, step.dtype)
+        return x, self.head(x)
 
 
 def _add_and_normalise(

@@ -67,11 +67,12 @@ void embed(const Decoder& decoder, Ids ids, Matrix hidden) {
 
 void step(const Decoder& decoder, const std::vector<Entry>& entries, Matrix hidden,
           MaybeArray<float, 2> rotations, MaybeArray<float, 2> layer_inputs,
-          MaybeArray<float, 2> additions, Matrix logits, int threads) {
+          MaybeArray<float, 2> additions, Matrix logits, bool keeps_hidden, int threads) {
   const CheckedStep checked(decoder, entries, hidden, rotations, layer_inputs, additions, threads);
   require(has_shape(logits, checked.outputs, decoder.head.rows), "the logits have the wrong shape");
   nb::gil_scoped_release unlocked;
-  with_team(threads, [&] { decoder.step(checked.step, hidden.data(), logits.data()); });
+  with_team(threads,
+            [&] { decoder.step(checked.step, hidden.data(), logits.data(), keeps_hidden); });
 }
 
 void run_block(const Decoder& decoder, const std::vector<Entry>& entries, Matrix hidden,
@@ -103,7 +104,8 @@ void bind_decoder(nb::module_& module) {
       .def(nb::init<const Linear&, float, std::vector<Block>, Norm, Projection>())
       .def("embed", embed, "ids"_a, "hidden"_a.noconvert())
       .def("step", step, "entries"_a, "hidden"_a.noconvert(), "rotations"_a.none(),
-           "layer_inputs"_a.none(), "additions"_a.none(), "logits"_a.noconvert(), "threads"_a)
+           "layer_inputs"_a.none(), "additions"_a.none(), "logits"_a.noconvert(),
+           "keeps_hidden"_a, "threads"_a)
       .def("run_block", run_block, "entries"_a, "hidden"_a.noconvert(), "rotations"_a.none(),
            "layer_inputs"_a.none(), "index"_a, "threads"_a)
       .def("read_out", read_out, "hidden"_a, "logits"_a.noconvert(), "threads"_a);

@@ -72,7 +72,8 @@ void Decoder::check(const Step& step) const {
   }
 }
 
-void Decoder::step(const Step& step, float* hidden, float* logits) const {
+void Decoder::step(const Step& step, float* hidden, float* logits, bool keeps_hidden) const {
+  if (keeps_hidden) return step_keeping_hidden(step, hidden, logits);
   const int64_t last = last_remembering_, size = mixed_width(blocks[last]);
   for (int64_t index = 0; index < last; ++index) run_block(step, index, hidden);
   const Temporary mixed(step.tokens() * size);
@@ -93,6 +94,18 @@ void Decoder::step(const Step& step, float* hidden, float* logits) const {
   finish_block(outputs, last, mixed.data, hidden);
   for (size_t index = last + 1; index < blocks.size(); ++index) run_block(outputs, index, hidden);
   read_out(hidden, tokens, logits, step.threads);
+}
+
+void Decoder::step_keeping_hidden(const Step& step, float* hidden, float* logits) const {
+  for (size_t index = 0; index < blocks.size(); ++index) run_block(step, index, hidden);
+  for_tokens(step.tokens(), step.threads,
+             [&](int64_t token) { norm.apply_to_each(hidden + token * width, width); });
+  const std::vector<Segment> segments = outputs_of(step);
+  if (segments.empty()) return;
+  const int64_t tokens = Batch{segments, step.threads}.tokens();
+  const Temporary outputs(tokens * width);
+  keep_outputs(step, {hidden, width}, outputs.data);
+  head.apply(outputs.data, tokens, logits, step.threads);
 }
 
 void Decoder::embed(const int64_t* ids, int64_t tokens, float* hidden, int threads) const {

@@ -32,9 +32,9 @@ class Decoder {
   // Throws unless the step's states and inputs are for this decoder.
   void check(const Step&) const;
   void embed(const int64_t* ids, int64_t tokens, float* hidden, int threads) const;
-  // Fills logits[outputs, vocabulary], for the outputs of all segments in turn. Their last hidden
-  // states are left at the start of hidden[tokens, width].
-  void step(const Step&, float* hidden, float* logits) const;
+  // Fills logits[outputs, vocabulary], for the outputs of all segments in turn. It changes
+  // hidden[tokens, width]: with `keeps_hidden`, into what the head would be given for each token.
+  void step(const Step&, float* hidden, float* logits, bool keeps_hidden = false) const;
 
   void run_block(const Step&, int64_t index, float* hidden) const;
   void read_out(const float* hidden, int64_t tokens, float* logits, int threads) const;
@@ -47,6 +47,7 @@ class Decoder {
   const int64_t width;
 
  private:
+  void step_keeping_hidden(const Step&, float* hidden, float* logits) const;
   // A block's two halves: up to the mixer's last projection, and from there on.
   void mix(const Step&, int64_t index, const float* hidden, float* mixed, bool only_outputs) const;
   void finish_block(const Step&, int64_t index, const float* mixed, float* hidden) const;
