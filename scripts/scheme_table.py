@@ -8,37 +8,29 @@ depends on a format and not on its values, so it is taken on random weights in a
 
 import argparse
 import json
-import sys
 import tempfile
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from format_speed import random_weight
 from transformers import PreTrainedModel
-
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-
-from weights import random_matrix, rounded
 
 import compress
 from compress.eval.baseline import find_baseline
 from compress.eval.subjects import open_subject
 from compress.eval.timing import Workload, rates
-from compress.formats import Weight
 from compress.models.modules.packed import PackedModule
-from compress.pipeline.plan.treatment import Treatment
-from compress.recipe import Quantize
 from compress.recipe.mixes import MIXES
 from compress.recipe.schemes import SCHEMES
 from compress.runtime.hf import why_not_native
-from compress.solve import METHODS, Problem
+from compress.solve import METHODS
 
 Step = dict[str, Any]
 CPU = torch.device("cpu")
-DRAWN_ROWS = 128
 OWN_PAGES = (*MIXES, "bitstack", "ecq", "ecq-rtn")  # Their widths are not one scheme's.
 
 
@@ -68,18 +60,7 @@ def accuracy(step: Step, given: argparse.Namespace) -> dict[str, float]:
 def fill_blocks(model: PreTrainedModel, step: Step) -> None:
     """Gives every projection its own copy of random weights in the step's format."""
 
-    @cache
-    def weight(rows: int, columns: int) -> Weight:
-        matrix = random_matrix(DRAWN_ROWS, columns) / columns**0.5
-        if step.get("method") == "trellis":  # It has no nearest level.
-            drawn = Treatment(torch.bfloat16, Quantize(**step)).solve_alone(Problem(matrix))
-        else:
-            drawn = rounded(step, matrix)
-        whole = drawn.format.with_rows(rows)
-        specs, copies = whole.specs(), -(-rows // DRAWN_ROWS)
-        tiled = {n: torch.cat([t] * copies)[: specs[n].shape[0]] for n, t in drawn.tensors.items()}
-        return Weight(whole, tiled)
-
+    weight = cache(partial(random_weight, step))
     for module in model.model.layers.modules():
         if isinstance(module, PackedModule):
             module.hold(weight(module.format.rows, module.format.columns), CPU)

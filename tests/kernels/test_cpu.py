@@ -77,7 +77,8 @@ def test_rounded_activations_add_little_to_the_weights_own_error(isa, scheme, ou
 
 
 @pytest.mark.parametrize(
-    "scheme", ["W3A16", "W4A16_ASYM", "W8A16", "W8A8", "NF4", "everything", "W4A16", *K_SCHEMES]
+    "scheme",
+    ["W3A16", "W4A16_ASYM", "W8A16", "W8A8", "NF4", "everything", "W4A16", "CODEBOOK3", *K_SCHEMES],
 )
 def test_a_token_does_not_depend_on_its_batch_or_the_threads(isa, scheme):
     kernel, x = prepare(rounded(scheme, random_matrix(200, 256)), CPU), random_matrix(13, 256)
@@ -132,6 +133,16 @@ def test_shaped_products_match_the_reference(isa, name, shape):
     assert relative_error(kernel.lookup(torch.arange(shape[0])), weight.decode()) < 1e-5
     y = random_matrix(2, shape[0])
     assert relative_error(kernel.multiply_transposed(y), y @ weight.decode()) < 1e-5
+
+
+@pytest.mark.parametrize(("outlier", "rounds"), [(1, True), (100, False)])
+def test_a_codebook_runs_as_integers_unless_bytes_are_too_coarse_for_it(isa, outlier, rounds):
+    matrix, x = random_matrix(70, 512), random_matrix(3, 512, seed=1)
+    matrix[:, 7] *= outlier
+    weight = rounded("CODEBOOK4", matrix)
+    kernel = prepare(weight, CPU)
+    assert isinstance(kernel, cpu.IntegerKernel) == rounds
+    assert relative_error(kernel.multiply(x), weight.reference(x)) < (0.015 if rounds else 1e-6)
 
 
 def test_a_lossless_kernel_holds_every_pattern_exactly(isa):

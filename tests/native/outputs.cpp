@@ -87,8 +87,8 @@ struct Integers : IntegerLinear {
     const int64_t count = rows * groups();
     Memory codes = draws.bytes(rows * row_bytes());
     Memory zeros = draws.bytes(count, {uint8_t((1 << code.bits) - 1)});
-    Memory scales = type == ScaleType::float16 ? draws.halves(count * stored_scale_bytes() / 2)
-                                               : draws.bytes(count, {7}, {0x70});
+    Memory scales = stored_scale_bytes() == 1 ? draws.bytes(count, {7}, {0x70})
+                                              : draws.halves(count * stored_scale_bytes() / 2);
     const StoredIntegers stored{codes.data(), scales.data(), symmetric ? nullptr : zeros.data()};
     pack(stored, memory.data(), kThreads);
     unpack(stored, kThreads);
@@ -108,6 +108,8 @@ void report_integers(int64_t rows, int64_t columns) {
     } else if (code.levels == Levels::fp4) {
       run(true, ScaleType::e4m3, 16);
       run(true, ScaleType::e8m0, 32);
+    } else if (code.levels == Levels::by_row) {
+      run(true, ScaleType::none, columns);
     } else if (code.levels == Levels::even) {
       for (bool symmetric : {true, false})
         run(symmetric, ScaleType::float16, code.bits % 2 ? 48 : 128);

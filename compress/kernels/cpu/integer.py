@@ -7,6 +7,7 @@ import torch
 
 from compress.formats import (
     K_QUANTS,
+    Codebook,
     InGroups,
     Integer,
     KQuant,
@@ -27,6 +28,7 @@ from compress.kernels.cpu.extension import NativeKernel, allocate, native
 # a run's largest value is over this many times the token's mean magnitude. That is for 4-bit
 # weights: each further bit halves the weights' own error, and so halves this.
 TOLERANCE = 12.0
+TABLE_TOLERANCE = 0.02
 
 
 class Coding(NamedTuple):
@@ -35,6 +37,7 @@ class Coding(NamedTuple):
     levels: str = "even"
     scale_type: str = "float16"
     factors: str | None = None  # The tensor that multiplies the rows.
+    scales: str = "scales"  # The tensor that has, or stands for, its scales.
 
 
 CODINGS: dict[type[InGroups], Coding] = {
@@ -42,6 +45,7 @@ CODINGS: dict[type[InGroups], Coding] = {
     NestedInteger: Coding("even", "uint8", "row_scales"),
     NonLinear: Coding("non_linear"),
     NormalFloat: Coding("normal_float"),
+    Codebook: Coding("by_row", "none", scales="tables"),
     Trellis: Coding("trellis"),
     Nvfp4: Coding("fp4", "e4m3", "global_scale"),
     Mxfp4: Coding("fp4", "e8m0"),
@@ -56,7 +60,7 @@ class IntegerKernel(NativeKernel):
     def __init__(self, weight: Weight) -> None:
         super().__init__(weight)
         format, tensors = self.format, weight.tensors
-        _, scale_type, factors = CODINGS[type(format)]
+        _, scale_type, factors, self._scales = CODINGS[type(format)]
         self._bits: int = getattr(format, "bits", 4)
         self._factors = {factors: tensors[factors]} if factors else {}
         zeros = tensors.get("zeros")
@@ -73,7 +77,7 @@ class IntegerKernel(NativeKernel):
             TOLERANCE * 2.0 ** (4 - self._bits),
             native.ScaleType[scale_type],
             tensors[factors].tolist() if factors else [],
-            *_arrays(tensors["codes"], tensors["scales"], zeros),
+            *_arrays(tensors["codes"], tensors[self._scales], zeros),
             keep,
             torch.get_num_threads(),
         )
@@ -88,14 +92,24 @@ class IntegerKernel(NativeKernel):
     def stored(self) -> Weight:
         specs = self.format.specs()
         codes, scales = (
-            torch.empty(specs[n].shape, dtype=specs[n].dtype) for n in ("codes", "scales")
+            torch.empty(specs[n].shape, dtype=specs[n].dtype) for n in ("codes", self._scales)
         )
         zeros = torch.empty(scales.shape, dtype=torch.uint8) if "zeros" in specs else None
         self.linear.unpack(*_arrays(codes, scales, zeros), torch.get_num_threads())
-        tensors = {"codes": codes, "scales": scales, **self._factors}
+        tensors = {"codes": codes, self._scales: scales, **self._factors}
         if zeros is not None:
             tensors["zeros"] = pack_bits(zeros, self._bits)
         return Weight(self.format, tensors)
+
+
+def fits_in_bytes(tables: torch.Tensor) -> bool:
+    """Whether rounding a codebook's tables to bytes would add little to its squared error.
+
+    Each error follows the square of its step. A far outlier's entry makes a byte's step large.
+    """
+    tables = tables.float().sort().values
+    steps, gaps = tables.abs().amax(1) / 127, tables.diff().median(1).values
+    return bool(steps.square().sum() <= TABLE_TOLERANCE * gaps.square().sum())
 
 
 class TernaryKernel(NativeKernel):

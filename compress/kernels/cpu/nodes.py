@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from compress.formats import (
+    Codebook,
     Integer,
     Lossless,
     Masked,
@@ -21,7 +22,7 @@ from compress.formats import (
 from compress.kernels.base import LosslessKernel, NodeKernel, multiply_rebuilding
 from compress.kernels.cpu.extension import NativeKernel, native
 from compress.kernels.cpu.inputs import native_rounding, native_transform
-from compress.kernels.cpu.integer import IntegerKernel, TernaryKernel
+from compress.kernels.cpu.integer import IntegerKernel, TernaryKernel, fits_in_bytes
 from compress.kernels.cpu.tiles import (
     IntegerTileKernel,
     ScatteredKernel,
@@ -85,6 +86,8 @@ KERNELS = {
 
 
 def native_kernel(weight: Weight) -> NativeKernel:
+    if isinstance(weight.format, Codebook) and not fits_in_bytes(weight.tensors["tables"]):
+        return TileKernel(weight)
     return KERNELS[type(weight.format)](weight)
 
 
@@ -93,5 +96,6 @@ def _by_rows(weight: Weight) -> NativeKernel:
     kernels: dict[type, Callable[[Weight], NativeKernel]] = {
         Integer: IntegerTileKernel,
         NormalFloat: TileKernel,
+        Codebook: TileKernel,
     }
     return kernels.get(type(weight.format), native_kernel)(weight)

@@ -28,7 +28,7 @@ LEAVES: dict[type[Format], str] = {
 
 
 class TileKernel(NativeKernel):
-    formats = (Dense, Codebook, Float8, Windowed)
+    formats = (Dense, Float8, Windowed)
 
     def __init__(self, weight: Weight) -> None:
         super().__init__(weight)

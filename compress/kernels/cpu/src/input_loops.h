@@ -125,29 +125,38 @@ void round_to_floats(const float* x, int64_t columns, const Rounding& rounding, 
                });
 }
 
-// Rounds `count` values to bytes, and leaves in x what the bytes missed.
-ALWAYS_INLINE RoundedSegment round_segment(float* x, int count, float largest, int8_t* bytes) {
-  const float step = largest / 127, inverse = 127 / largest;
+// Rounds `count` values to bytes.
+ALWAYS_INLINE RoundedSegment round_segment(const float* x, int count, float largest,
+                                           int8_t* bytes) {
+  const float inverse = 127 / largest;
   Ints sum{};
   for (int i = 0; i < count; i += kLanes) {
-    const Floats values = load<Floats>(x + i);
-    const Ints rounded = round_to_ints(values * inverse);
+    const Ints rounded = round_to_ints(load<Floats>(x + i) * inverse);
     store_bytes(bytes + i, (Words)rounded);
-    store(x + i, values - to_floats(rounded) * step);
     sum += rounded;
   }
-  return {step, sum_of(sum)};
+  return {largest / 127, sum_of(sum)};
+}
+
+// Combines the magnitudes of `count` values, a multiple of 16, in chains that don't wait for
+// each other.
+template <class Combine>
+ALWAYS_INLINE float fold_magnitudes(const float* x, int64_t count, Combine combine) {
+  Floats chains[16 / kLanes] = {};
+  for (int64_t i = 0; i < count; i += 16)
+    UNROLL for (int chain = 0; chain < 16 / kLanes; ++chain) chains[chain] =
+        combine(chains[chain], absolute(load<Floats>(x + i + chain * kLanes)));
+  UNROLL for (int chain = 1; chain < 16 / kLanes; ++chain)
+    chains[0] = combine(chains[0], chains[chain]);
+  return reduce(chains[0], combine);
 }
 
 // A segment gets a second plane if its largest value is over `tolerance` times the token's mean
 // magnitude: one huge channel would otherwise wipe out its neighbours.
 void round_token(const float* x, const IntegerLayout& layout, float tolerance,
                  const RoundedInputs& out, int64_t token) {
-  Floats magnitudes{};
-  int64_t column = 0;
-  for (; column + kLanes <= layout.columns; column += kLanes)
-    magnitudes += absolute(load<Floats>(x + column));
-  float total = sum_of(magnitudes);
+  int64_t column = layout.columns / 16 * 16;
+  float total = fold_magnitudes(x, column, [](Floats a, Floats b) { return a + b; });
   for (; column < layout.columns; ++column) total += __builtin_fabsf(x[column]);
   const float limit = tolerance * (total / layout.columns);
 
@@ -159,22 +168,21 @@ void round_token(const float* x, const IntegerLayout& layout, float tolerance,
       memset(values, 0, sizeof values);
       from = static_cast<float*>(memcpy(values, from, left * sizeof(float)));
     }
-    Floats peak{};
-    for (int i = 0; i < width; i += kLanes) {
-      store(values + i, load<Floats>(from + i));
-      peak = larger(peak, absolute(load<Floats>(from + i)));
-    }
-    const float largest = largest_of(peak);
+    const float largest =
+        fold_magnitudes(from, width, [](Floats a, Floats b) { return larger(a, b); });
     const int64_t at = index * out.tokens + token;
     const int64_t second = out.plane + at;
     out.segments[at] = out.segments[second] = {0, 0};
     if (!__builtin_isfinite(total)) {
       out.segments[at].step = __builtin_nanf("");
     } else if (largest > 1e-32f) {  // Below this, the inverse step would overflow.
-      out.segments[at] = round_segment(values, width, largest, out.bytes + at * width);
-      if (largest > limit)
-        out.segments[second] =
-            round_segment(values, width, largest / 253, out.bytes + second * width);
+      int8_t* bytes = out.bytes + at * width;
+      const float step = (out.segments[at] = round_segment(from, width, largest, bytes)).step;
+      if (largest <= limit) continue;
+      for (int i = 0; i < width; i += kLanes)
+        store(values + i, load<Floats>(from + i) - to_floats(load_signed_bytes(bytes + i)) * step);
+      out.segments[second] =
+          round_segment(values, width, largest / 253, out.bytes + second * width);
     }
   }
   write_token_terms(layout, out, token);

@@ -71,6 +71,10 @@ IntegerLinear::IntegerLinear(int64_t rows, int64_t columns, Code code, int64_t g
   require(are_small_floats == (code.levels == Levels::fp4) &&
               (scale_type != ScaleType::uint8 || code == Code{4}),
           "such scales go with other codes");
+  require((scale_type == ScaleType::none) == (code.levels == Levels::by_row) &&
+              (scale_type != ScaleType::none || group >= columns),
+          "a codebook has one table for each row, and no scales");
+  if (layout.table_entries()) factors_.resize(rows);
   require(factors_.size() <= 1 || int64_t(factors_.size()) == rows, "bad number of row factors");
 }
 
@@ -79,15 +83,22 @@ float IntegerLinear::factor_of(int64_t row) const {
 }
 
 uint8_t* IntegerLinear::header_of(int64_t row, int64_t segment) const {
-  return memory_ + row / kPanelRows * layout.panel_bytes() + segment * layout.segment_bytes();
+  return memory_ + row / kPanelRows * layout.panel_bytes() + layout.table_bytes() +
+         segment * layout.segment_bytes();
+}
+
+uint8_t* IntegerLinear::table_of(int64_t row) const {
+  return header_of(row, 0) - layout.table_bytes() + row % kPanelRows * 2 * layout.table_entries();
 }
 
 void IntegerLinear::decode_row(int64_t row, float* values) const {
   const int lane = row % kPanelRows, header_bytes = layout.header_bytes();
+  const uint8_t* table = table_of(row);
   with_code(layout, [&]<Code C>() {
     for (int64_t segment = 0; segment < layout.segments(); ++segment) {
       const uint8_t *header = header_of(row, segment), *second = header + layout.zeros_offset();
-      const float unit = scale_at(layout.scale_type, header, lane) * factor_of(row);
+      constexpr bool kIsTable = C.levels == Levels::by_row;
+      const float unit = kIsTable ? 1 : scale_at(layout.scale_type, header, lane) * factor_of(row);
       const int shift = layout.symmetric ? 0 : C.zero() - second[lane];
       const int64_t first = segment * layout.segment;
       int states[4] = {};
@@ -102,7 +113,8 @@ void IntegerLinear::decode_row(int64_t row, float* values) const {
           }
         const uint8_t* chunk = header + header_bytes + i / 16 * 128 * C.bits;
         const int code = read_quad<C.bits, uint32_t>(chunk, i / 4 % 4, lane) >> i % 4 * 8 & 0xFF;
-        values[first + i] = scale * (level_of<C>(code, states[i % 4]) + shift) - offset;
+        values[first + i] = kIsTable ? from_half(load<uint16_t>(table + 2 * code))
+                                     : scale * (level_of<C>(code, states[i % 4]) + shift) - offset;
       }
     }
   });

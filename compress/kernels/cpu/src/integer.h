@@ -13,7 +13,7 @@ namespace compress {
 // The tensors of the checkpoint. Each row of codes is a little-endian stream of bits.
 struct StoredIntegers {
   uint8_t* codes;   // [rows, row_bytes]
-  uint8_t* scales;  // [rows, groups], of the layout's type, or a K-quant's block headers
+  uint8_t* scales;  // [rows, groups], of the layout's type, or block headers, or tables
   uint8_t* zeros;   // [rows, groups], or null if symmetric
 };
 
@@ -31,6 +31,7 @@ class IntegerLinear : public Linear {
   int64_t groups() const { return divide_up(columns, group); }
   int stored_scale_bytes() const {
     const Code& code = layout.code();
+    if (layout.table_entries()) return 2 * layout.table_entries();
     return layout.scale_bytes() * (1 + code.has_offsets) + code.fields() * code.field_bits / 8;
   }
 
@@ -57,9 +58,11 @@ class IntegerLinear : public Linear {
 
  private:
   uint8_t* header_of(int64_t row, int64_t segment) const;
+  uint8_t* table_of(int64_t row) const;
+  void pack_table(const uint8_t* halves, int64_t row);
   float factor_of(int64_t row) const;
 
-  const std::vector<float> factors_;
+  std::vector<float> factors_;
   uint8_t* memory_ = nullptr;
 };
 

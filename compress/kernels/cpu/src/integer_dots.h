@@ -18,11 +18,15 @@ constexpr bool kHasNarrowSums = true;
 constexpr bool kHasNarrowSums = false;
 #endif
 
+// Whether an instruction gives bytes the signs of others, and the sums are narrow.
+constexpr bool kMovesSigns = kHasNarrowSums && kLanes == 8;
+
 typedef uint16_t WrappingShorts __attribute__((vector_size(kLanes * 4)));
 
 // Codes with the same Dot share their loops over many tokens.
 struct Dot {
   bool narrow, full_bytes;
+  bool is_signed;  // The levels come as signed bytes, none of them -128.
   int run;    // The chunks that are summed before they are widened or scaled. 0 is all.
   int group;  // The chunks that share an integer scale, or 0.
   bool has_offsets;
@@ -31,11 +35,11 @@ struct Dot {
 constexpr Dot dot_of(Code code) {
   const int group = code.group / kChunkColumns;
   // A chunk adds eight products to each 16-bit sum, and 8 * 32 * 127 just fits.
-  if (!kHasNarrowSums || code.reach() > 32)
-    return {false, code.zero() == 128, group, group, code.has_offsets};
+  if (const bool full = code.zero() == 128; !kHasNarrowSums || code.reach() > 32)
+    return {false, full, kMovesSigns && full && code.bits < 8, group, group, code.has_offsets};
   int run = group ? group : kMaxSegment / kChunkColumns;
   while (run * code.reach() > 32) run /= 2;
-  return {true, false, run, group, code.has_offsets};
+  return {true, false, false, run, group, code.has_offsets};
 }
 
 // Adds to each lane the two products of its 16-bit halves.
@@ -50,45 +54,63 @@ ALWAYS_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
 #endif
 }
 
+// A run's sums. They keep their own type, or GCC copies each to another register and back.
+template <bool Narrow>
+struct Sums {
+  using Type = Ints;
+};
+template <>
+struct Sums<true> {
+  using Type = WrappingShorts;
+};
 template <Dot D>
+using Run = typename Sums<D.narrow>::Type;
+
+// With SharesX, x meets more vectors than the levels do, so work on x alone is the cheaper.
+template <Dot D, bool SharesX>
 ALWAYS_INLINE Ints add_quad(Ints sum, Words levels, Ints x) {
-#if defined(__AVX2__)
-  if constexpr (D.narrow) {
-#if defined(__AVX512F__)
-    const auto pairs = (WrappingShorts)_mm512_maddubs_epi16((__m512i)levels, (__m512i)x);
-#else
-    const auto pairs = (WrappingShorts)_mm256_maddubs_epi16((__m256i)levels, (__m256i)x);
-#endif
-    WrappingShorts sums = (WrappingShorts)sum + pairs;
-    asm("" : "+v"(sums));  // Or the compiler regroups the additions, and runs out of registers.
-    return (Ints)sums;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (D.is_signed) {
+    const __m256i a = SharesX ? (__m256i)x : (__m256i)levels;
+    const __m256i b = SharesX ? (__m256i)levels : (__m256i)x;
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
+    sum = dot_shorts(sum, (Ints)pairs, splat<Ints>(0x10001));
+    asm("" : "+v"(sum));  // Or the compiler regroups the additions, and runs out of registers.
+    return sum;
   }
 #endif
   return dot_bytes<D.full_bytes>(sum, levels, x);
 }
 
+#if defined(__AVX2__)
+template <Dot, bool>
+ALWAYS_INLINE WrappingShorts add_quad(WrappingShorts sums, Words levels, Ints x) {
+#if defined(__AVX512F__)
+  sums += (WrappingShorts)_mm512_maddubs_epi16((__m512i)levels, (__m512i)x);
+#else
+  sums += (WrappingShorts)_mm256_maddubs_epi16((__m256i)levels, (__m256i)x);
+#endif
+  asm("" : "+v"(sums));
+  return sums;
+}
+#endif
+
 // Adds a run's sums, times factors that field_as_factor made.
 template <Dot D>
-ALWAYS_INLINE Ints add_run(Ints total, Ints run, Ints factors) {
-  return D.narrow ? dot_shorts(total, run, factors) : total + run * factors;
+ALWAYS_INLINE Ints add_run(Ints total, Run<D> run, Ints factors) {
+  return D.narrow ? dot_shorts(total, (Ints)run, factors) : total + (Ints)run * factors;
 }
 
 // One byte of each quad. With Signed, its low Bits are in two's complement.
 template <Dot D, int Bits, bool Signed>
 ALWAYS_INLINE Ints field_as_factor(Words quad, int byte) {
   if constexpr (Signed) quad <<= 8 - Bits;
-#if defined(__AVX2__)
   if constexpr (D.narrow) {
+    // Into both halves of the lane. On x86, an index with its top bit set gives 0.
     const Words places = (lane_numbers() % 4 * 4 + byte) * 0x10001u;
-    const Words order = Signed ? places << 8 : places | 0x80008000u;
-#if defined(__AVX512F__)
-    const auto halves = (Shorts)_mm512_shuffle_epi8((__m512i)quad, (__m512i)order);
-#else
-    const auto halves = (Shorts)_mm256_shuffle_epi8((__m256i)quad, (__m256i)order);
-#endif
+    const auto halves = (Shorts)shuffle_bytes(quad, Signed ? places << 8 : places | 0x80008000u);
     return (Ints)(Signed ? halves >> (16 - Bits) : halves);
   }
-#endif
   return Signed ? (Ints)(quad << (24 - 8 * byte)) >> (32 - Bits) : (Ints)(quad >> 8 * byte & 0xFF);
 }
 

@@ -7,7 +7,7 @@
 //
 // A quad is four adjacent codes of one row, one to a byte: what a lane of a dot-product instruction
 // takes. A chunk keeps the same quad of adjacent rows in adjacent words. Codes narrower than a
-// byte are split into planes of 4, 2 and 1 bits, so that a quad is a shift and a mask per plane.
+// byte share their words, as kPieces says, so that most quads are at most a shift and a mask.
 //
 // FP4 is held the same way. Twice its values are integers, so a byte shuffle turns its codes into
 // levels, and the product stays exact. So is IQ4_NL, whose levels are bytes, and so is a
@@ -16,6 +16,10 @@
 //
 // A K-quant's segment is its block of 256 columns. Its scales are the block's units. After them
 // come the units of any offsets, and then the groups' fields, in chunks as if they were codes.
+//
+// A codebook has no scales. Its panel begins with the rows' tables in FP16, and then again in
+// signed bytes, of which each row has its own unit. Those of four rows are cut into parts of 16
+// bytes, and the first parts of all rows come first.
 #pragma once
 
 #include "scalar.h"
@@ -28,10 +32,10 @@ constexpr int kPanelRows = 64, kChunkColumns = 16, kMaxSegment = 128, kBlockColu
 // The sums of this many tokens stay in L1 beside one segment.
 constexpr int kBlockTokens = 96;
 
-enum class ScaleType { float16, uint8, e4m3, e8m0 };
+enum class ScaleType { float16, uint8, e4m3, e8m0, none };
 
 // What a code stands for.
-enum class Levels { even, fp4, non_linear, normal_float, trellis };
+enum class Levels { even, fp4, non_linear, normal_float, trellis, by_row };
 
 constexpr float kNormalFloats[16] = {
     -1.0f,      -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.09105004f, 0,
@@ -40,10 +44,13 @@ constexpr float kNormalFloats[16] = {
 // The levels of fp4, non_linear and normal_float, as integers that are `unit` times too large.
 struct LevelTable {
   int unit, zero;
-  uint8_t plus_zero[16] = {};
+  uint8_t plus_zero[16] = {}, signed_bytes[16] = {};
 
   constexpr LevelTable(int unit, int zero, const float (&levels)[16]) : unit(unit), zero(zero) {
-    for (int code = 0; code < 16; ++code) plus_zero[code] = levels[code] * unit + zero + 0.5f;
+    for (int code = 0; code < 16; ++code) {
+      plus_zero[code] = levels[code] * unit + zero + 0.5f;
+      signed_bytes[code] = plus_zero[code] - zero;
+    }
   }
 };
 constexpr LevelTable kLevelTables[] = {
@@ -62,12 +69,12 @@ struct Code {
   constexpr bool operator==(const Code&) const = default;
 
   ALWAYS_INLINE constexpr bool has_table() const {
-    return levels != Levels::even && levels != Levels::trellis;
+    return levels >= Levels::fp4 && levels <= Levels::normal_float;
   }
   ALWAYS_INLINE constexpr const LevelTable& table() const { return kLevelTables[int(levels) - 1]; }
   ALWAYS_INLINE constexpr int zero() const {
     if (levels == Levels::even) return has_offsets ? 0 : 1 << (bits - 1);
-    return has_table() ? table().zero : kTrellisZero;
+    return has_table() ? table().zero : levels == Levels::trellis ? kTrellisZero : 128;
   }
   // How far a level can be from the zero.
   ALWAYS_INLINE constexpr int reach() const { return has_offsets ? (1 << bits) - 1 : zero(); }
@@ -82,6 +89,7 @@ constexpr Code kCodes[] = {
     {2}, {3}, {4}, {5}, {6}, {7}, {8},
     {4, Levels::fp4}, {4, Levels::non_linear}, {4, Levels::normal_float},
     {2, Levels::trellis}, {3, Levels::trellis}, {4, Levels::trellis}, {5, Levels::trellis},
+    {2, Levels::by_row}, {3, Levels::by_row}, {4, Levels::by_row},
     {2, Levels::even, 16, 4, true},  // Q2_K
     {3, Levels::even, 16, 6},        // Q3_K
     {4, Levels::even, 32, 6, true},  // Q4_K
@@ -98,7 +106,13 @@ struct IntegerLayout {
   ScaleType scale_type;
 
   ALWAYS_INLINE const Code& code() const { return kCodes[code_index]; }
-  ALWAYS_INLINE int scale_bytes() const { return scale_type == ScaleType::float16 ? 2 : 1; }
+  ALWAYS_INLINE int scale_bytes() const {
+    return scale_type == ScaleType::float16 ? 2 : scale_type != ScaleType::none;
+  }
+  ALWAYS_INLINE int table_entries() const {
+    return code().levels == Levels::by_row ? 1 << code().bits : 0;
+  }
+  ALWAYS_INLINE int table_bytes() const { return 3 * kPanelRows * table_entries(); }
   // Where the zero points or the offsets' units begin, and where the fields do.
   ALWAYS_INLINE int zeros_offset() const { return kPanelRows * scale_bytes(); }
   ALWAYS_INLINE int fields_offset() const {
@@ -119,7 +133,7 @@ struct IntegerLayout {
     return header_bytes() + segment_chunks() * chunk_bytes();
   }
   ALWAYS_INLINE int64_t panel_bytes() const {
-    return segments() * header_bytes() + chunks() * chunk_bytes();
+    return table_bytes() + segments() * header_bytes() + chunks() * chunk_bytes();
   }
 };
 
@@ -137,23 +151,50 @@ struct RoundedInputs {
   int64_t tokens, plane;     // A plane has this many RoundedSegments.
 };
 
+// Some bits of a quad's codes, which lie at the same place in each byte of a word. A row has a word
+// in a chunk for every two bits of a code. An odd bit gets half a word, which rows 32 apart share.
+struct Piece {
+  int word, in_word, in_code, width;
+};
+
+// By the bits of a code, and by quad.
+constexpr Piece kPieces[9][4][4] = {
+    {},
+    {},
+    {{{0, 0, 0, 2}}, {{0, 2, 0, 2}}, {{0, 4, 0, 2}}, {{0, 6, 0, 2}}},
+    {{{0, 0, 0, 3}}, {{0, 3, 0, 3}}, {{0, 6, 0, 2}, {1, 3, 2, 1}}, {{1, 0, 0, 3}}},
+    {{{0, 0, 0, 4}}, {{0, 4, 0, 4}}, {{1, 0, 0, 4}}, {{1, 4, 0, 4}}},
+    {{{0, 0, 0, 5}}, {{1, 0, 0, 5}}, {{0, 5, 2, 3}, {2, 0, 0, 2}}, {{1, 5, 0, 3}, {2, 2, 3, 2}}},
+    {{{0, 0, 0, 6}}, {{1, 0, 0, 6}}, {{2, 0, 0, 6}}, {{0, 6, 0, 2}, {1, 6, 2, 2}, {2, 6, 4, 2}}},
+    {{{0, 0, 0, 7}},
+     {{1, 0, 0, 7}},
+     {{2, 0, 0, 7}},
+     {{3, 0, 0, 4}, {0, 7, 4, 1}, {1, 7, 5, 1}, {2, 7, 6, 1}}},
+    {{{0, 0, 0, 8}}, {{1, 0, 0, 8}}, {{2, 0, 0, 8}}, {{3, 0, 0, 8}}}};
+
 namespace {
 
-// Calls visit(byte offset, shift in the word, shift in the code, mask) for each plane of a quad.
+// Calls visit(byte offset, shift in the word, shift in the code, mask) for each piece of a quad.
 template <int Bits, class Visit>
-ALWAYS_INLINE void for_each_plane(int quad, int row, Visit visit) {
-  if constexpr (Bits == 8) visit(quad * 256 + row * 4, 0, 0, 0xFFFFFFFFu);
-  if constexpr (Bits & 4) visit(quad / 2 * 256 + row * 4, quad % 2 * 4, 0, 0x0F0F0F0Fu);
-  if constexpr (Bits & 2) visit((Bits & 4) * 128 + row * 4, quad * 2, Bits & 4, 0x03030303u);
-  if constexpr (Bits & 1)
-    visit((Bits & 6) * 128 + row % 32 * 4, quad + row / 32 * 4, Bits & 6, 0x01010101u);
+ALWAYS_INLINE void for_each_piece(int quad, unsigned row, Visit visit) {
+  const auto one = [&](const Piece piece) ALWAYS_INLINE_LAMBDA {
+    const bool is_shared = Bits % 2 && piece.word == Bits / 2;
+    if (piece.width)
+      visit(piece.word * 256 + (is_shared ? row % 32 : row) * size_t(4),
+            piece.in_word + (is_shared ? row / 32 * 4 : 0), piece.in_code,
+            ((1u << piece.width) - 1) * 0x01010101u);
+  };
+  const Piece* pieces = kPieces[Bits][quad];
+  one(pieces[0]);
+  if constexpr (Bits & (Bits - 1)) one(pieces[1]);
+  if constexpr (Bits == 6 || Bits == 7) one(pieces[2]), one(pieces[3]);
 }
 
 // The quads of as many rows from `row` on as Vector has words.
 template <int Bits, class Vector>
 ALWAYS_INLINE Vector read_quad(const uint8_t* chunk, int quad, int row) {
   Vector codes{};
-  for_each_plane<Bits>(quad, row, [&](int offset, int from, int to, uint32_t mask) {
+  for_each_piece<Bits>(quad, row, [&](size_t offset, int from, int to, uint32_t mask) {
     const Vector word = load<Vector>(chunk + offset);
     codes |= (from >= to ? word >> (from - to) : word << (to - from)) & (mask << to);
   });

@@ -24,7 +24,6 @@ constexpr bool kHasDot = false;
 
 constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kTileTokens = !kHasDot ? 2 : kRegisters == 32 ? 6 : 4;
-constexpr int kPrefetchBytes = 4096;
 constexpr Code kBytes{8};
 
 // The header of a segment, decoded for each row.
@@ -41,6 +40,8 @@ struct Segment {
   const uint8_t* zeros;  // Null if all rows share `zero`.
   int zero, chunks, width;
   const RowScales* groups = nullptr;  // For a K-quant.
+  const uint8_t* tables = nullptr;    // For a codebook.
+  const uint8_t* ahead = nullptr;     // What to prefetch while the first codes are read.
 };
 
 // The rounded segments that meet a Segment at once: adjacent tokens, or one token's two planes.
@@ -56,141 +57,203 @@ struct Ahead {
   const uint8_t *next = nullptr, *end = nullptr;
 
   ALWAYS_INLINE void fetch(int lines) {
-    for (; lines && next < end; --lines, next += 64) __builtin_prefetch(next, 0, 2);
+    const uint8_t *line = next, *stop = next + smaller(end - next, 64 * lines);
+    ROLLED for (; line < stop; line += 64) __builtin_prefetch(line, 0, 2);
+    next = stop;
   }
 };
 
-// A segment's quads must be read in order, with `states` zero at the first.
-template <Code C>
-ALWAYS_INLINE Words read_levels(const uint8_t* chunk, int quad, int row, Words& states) {
-  const Words codes = read_quad<C.bits, Words>(chunk, quad, row);
-  if constexpr (C.levels == Levels::trellis) {
-    const Words indices = (codes + codes) ^ look_up_bytes(kTrellis.turns, states);
-    states = ((states + states) & 0x0F0F0F0Fu) | (codes & 0x01010101u);
-    return look_up_wide<2 << C.bits>(kTrellis.levels[C.bits], indices);
-  } else if constexpr (C.has_table()) {
-    return look_up_bytes(C.table().plus_zero, codes);
+// For a trellis: the low bits of the codes in the four quads before, by their place in a chunk.
+struct Path {
+  Words low_bits[4] = {};
+};
+
+template <int Bits>
+ALWAYS_INLINE Words follow_path(Words codes, int quad, Path& path) {
+  const Words upper = codes ^ path.low_bits[(quad + 3) % 4] ^ path.low_bits[quad];
+  const Words parity = path.low_bits[(quad + 2) % 4];
+  path.low_bits[quad] = codes & 0x01010101u;
+  if constexpr (Bits > 3 && kLanes > 4) {  // x86 looks up only 16 entries at once.
+    typedef int8_t Each __attribute__((vector_size(kLanes * 4)));
+    const auto even = (Each)look_up_wide<1 << Bits>(kTrellis.by_parity[Bits][0], upper);
+    const auto odd = (Each)look_up_wide<1 << Bits>(kTrellis.by_parity[Bits][1], upper);
+    return (Words)(even ^ ((even ^ odd) & -(Each)parity));
   }
+  return look_up_wide<2 << Bits>(kTrellis.levels[Bits], (upper + upper) | parity);
+}
+
+// A shuffle has 16 entries for four rows, so wider codes take one for each part of their tables.
+template <int Bits>
+ALWAYS_INLINE Words look_up_by_row(const uint8_t* tables, Words codes) {
+  constexpr int kRowsInPart = 16 >> Bits;
+  const Words indices = codes | (lane_numbers() % kRowsInPart << Bits) * 0x01010101u;
+  Words levels = shuffle_bytes(load<Words>(tables), indices);
+  UNROLL for (int part = 1; part < 4 / kRowsInPart; ++part) {
+    const Words found = shuffle_bytes(load<Words>(tables + part * 4 * kPanelRows), indices);
+    levels = lane_numbers() % 4 / kRowsInPart == unsigned(part) ? found : levels;
+  }
+  return levels;
+}
+
+// A segment's quads must be read in order, with a new Path.
+template <Code C>
+ALWAYS_INLINE Words read_levels(const uint8_t* chunk, int quad, int row, Path& path,
+                                const uint8_t* tables) {
+  const Words codes = read_quad<C.bits, Words>(chunk, quad, row);
+  if constexpr (C.levels == Levels::trellis)
+    return follow_path<C.bits>(codes, quad, path);
+  else if constexpr (C.levels == Levels::by_row)
+    return look_up_by_row<C.bits>(tables + 4 * row, codes) ^ (kMovesSigns ? 0 : 0x80808080u);
+  else if constexpr (C.has_table())
+    return look_up_bytes(dot_of(C).is_signed ? C.table().signed_bytes : C.table().plus_zero, codes);
   return codes;
 }
 
-// sums[token, row] += one segment's share, for Vectors of rows from `row` on. Stored is the code
-// at segment.codes.
+// Vectors of rows by Tokens, summed in registers over one segment, whose codes are of type Stored.
 template <Code Stored, Dot D, int Tokens, int Vectors, bool Streaming>
-ALWAYS_INLINE void add_rows(const Segment& segment, int row, const RoundedInputs& x,
-                            const Tile& tile) {
-  const int chunks = D.group ? kBlockColumns / kChunkColumns : segment.chunks;
-  const int64_t width = D.group ? kBlockColumns : segment.width, words = width >> 4;
-  const RoundedSegment* rounded = x.segments + tile.first;
-  const int8_t* bytes = x.bytes + tile.first * width;
-  const int32_t* terms = x.terms + (D.run ? tile.first * words : 0);
+class RegisterTile {
+ public:
+  ALWAYS_INLINE RegisterTile(const Segment& segment, int row, const RoundedInputs& x,
+                             const Tile& tile)
+      : segment_(segment),
+        tile_(tile),
+        row_(row),
+        chunks_(D.group ? kBlockColumns / kChunkColumns : segment.chunks),
+        width_(D.group ? kBlockColumns : segment.width),
+        rounded_(x.segments + tile.first),
+        terms_(x.terms + (D.run ? tile.first * (width_ >> 4) : 0)),
+        codes_(segment.codes),
+        bytes_(x.bytes + tile.first * width_) {}
 
-  // With runs, their terms take off the shared zero.
-  const int shared = D.run ? segment.zero : kDotBias<D.full_bytes>;
-  Ints totals[Tokens][Vectors];
-  if (!D.group && segment.zeros) {
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Ints offsets = (shared - (Ints)load_bytes(segment.zeros + row + v * kLanes)) & 0xFFFF;
-      UNROLL for (int t = 0; t < Tokens; ++t)
-        totals[t][v] = dot_shorts(Ints{}, offsets, splat<Ints>(rounded[t * tile.stride].sum));
+  // sums[token, row] += the segment's share.
+  ALWAYS_INLINE void add() {
+    Ints totals[Tokens][Vectors];
+    start(totals);
+    if (chunks_ < 1) __builtin_unreachable();
+    if constexpr (D.run == 0) {
+      ROLLED for (int chunk = 0; chunk < chunks_; ++chunk) add_chunk(chunk, totals);
+    } else {
+      ROLLED for (int first = 0; first < chunks_; first += D.run) add_run_from(first, totals);
     }
-  } else {
-    UNROLL for (int t = 0; t < Tokens; ++t) {
-      const int32_t offset = D.run ? 0 : (shared - segment.zero) * rounded[t * tile.stride].sum;
-      UNROLL for (int v = 0; v < Vectors; ++v) totals[t][v] = splat<Ints>(offset);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      UNROLL for (int t = 0; t < Tokens; ++t) add_scaled(totals[t][v], t, row_ + v * kLanes);
     }
   }
 
-  Words states[Vectors] = {};
-  const auto add_chunk = [&](int chunk, Ints(&dots)[Tokens][Vectors]) ALWAYS_INLINE_LAMBDA {
-    const uint8_t* codes = segment.codes + chunk * 128 * Stored.bits;
-    if constexpr (Streaming) {
-      // Each pass over the segment fetches its share of the stream ahead.
-      constexpr int kShare = 2 * Stored.bits * Vectors * kLanes;
-      const int done = row / (Vectors * kLanes) * chunks + chunk;
-      const int distance = kPrefetchBytes + (Vectors * kLanes < kPanelRows) * 64 * Stored.bits * chunks;
-      UNROLL for (int line = 0; line < kShare; line += 64)
-        __builtin_prefetch(segment.codes + distance + done * kShare + line, 0, 2);
-    }
-    UNROLL for (int quad = 0; quad < 4; ++quad) {
-      Ints fours[Tokens];
-      const auto four = [&](int t) ALWAYS_INLINE_LAMBDA {
-        const int8_t* token = bytes + t * tile.stride * width;
-        return splat<Ints>(load<int32_t>(token + chunk * kChunkColumns + quad * 4));
-      };
-      // Whichever of the two has fewer vectors waits in registers.
-      if constexpr (Tokens < Vectors) {
-        UNROLL for (int t = 0; t < Tokens; ++t) fours[t] = four(t);
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          const Words levels = read_levels<Stored>(codes, quad, row + v * kLanes, states[v]);
-          UNROLL for (int t = 0; t < Tokens; ++t)
-            dots[t][v] = add_quad<D>(dots[t][v], levels, fours[t]);
-        }
-      } else {
-        Words levels[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v)
-          levels[v] = read_levels<Stored>(codes, quad, row + v * kLanes, states[v]);
-        UNROLL for (int t = 0; t < Tokens; ++t) {
-          fours[t] = four(t);
-          UNROLL for (int v = 0; v < Vectors; ++v)
-            dots[t][v] = add_quad<D>(dots[t][v], levels[v], fours[t]);
-        }
-      }
-    }
-  };
-
-  if constexpr (D.run == 0) {
-    ROLLED for (int chunk = 0; chunk < chunks; ++chunk) add_chunk(chunk, totals);
-  } else {
-    ROLLED for (int first = 0, run = 0; first < chunks; first += D.run, ++run) {
-      Ints dots[Tokens][Vectors];
-      UNROLL for (int t = 0; t < Tokens; ++t) {
-        const int32_t start = D.has_offsets ? 0 : terms[t * tile.stride * words + run];
-        UNROLL for (int v = 0; v < Vectors; ++v) dots[t][v] = splat<Ints>(start);
-      }
-      const int count = D.group || D.run == 1 ? D.run : smaller(D.run, chunks - first);
-      ROLLED for (int chunk = 0; chunk < count; ++chunk) add_chunk(first + chunk, dots);
+ private:
+  // Takes off the zero, or what the runs' terms leave of it.
+  ALWAYS_INLINE void start(Ints (&totals)[Tokens][Vectors]) const {
+    const int taken = D.run ? segment_.zero : kDotBias<D.full_bytes>;
+    const auto sum = [&](int t) { return rounded_[t * tile_.stride].sum; };
+    if (!D.group && segment_.zeros) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        Ints factors = splat<Ints>(0x10001);
-        if constexpr (D.group)
-          factors = load<Ints>(segment.groups->factors[first / D.group] + row + v * kLanes);
+        const Ints left = taken - (Ints)load_bytes(segment_.zeros + row_ + v * kLanes);
         UNROLL for (int t = 0; t < Tokens; ++t)
-          totals[t][v] = add_run<D>(totals[t][v], dots[t][v], factors);
+          totals[t][v] = dot_shorts(Ints{}, left & 0xFFFF, splat<Ints>(sum(t)));
+      }
+    } else {
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        const Ints offset = splat<Ints>(D.run ? 0 : (taken - segment_.zero) * sum(t));
+        UNROLL for (int v = 0; v < Vectors; ++v) totals[t][v] = offset;
       }
     }
   }
 
-  const auto add_scaled = [&](const float* scales) ALWAYS_INLINE_LAMBDA {
+  ALWAYS_INLINE Ints term(int t, int index) const {
+    return splat<Ints>(terms_[t * tile_.stride * (width_ >> 4) + index]);
+  }
+
+  ALWAYS_INLINE void add_run_from(unsigned first, Ints (&totals)[Tokens][Vectors]) {
+    Run<D> run[Tokens][Vectors];
+    UNROLL for (int t = 0; t < Tokens; ++t) {
+      const auto begun = (Run<D>)(D.has_offsets ? Ints{} : term(t, first / D.run));
+      UNROLL for (int v = 0; v < Vectors; ++v) run[t][v] = begun;
+    }
+    const int count = D.group || D.run == 1 ? D.run : smaller(D.run, chunks_ - first);
+    if (count < 1) __builtin_unreachable();
+    ROLLED for (int chunk = 0; chunk < count; ++chunk) add_chunk(first + chunk, run);
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Floats units = load<Floats>(scales + row + v * kLanes);
-      UNROLL for (int t = 0; t < Tokens; ++t) {
-        Floats product = to_floats(totals[t][v]);
-        if constexpr (D.has_offsets) {
-          Ints offsets{};
-          UNROLL for (int pair = 0; pair < chunks / D.group / 2; ++pair)
-            offsets = dot_shorts(offsets,
-                                 load<Ints>(segment.groups->offsets[pair] + row + v * kLanes),
-                                 splat<Ints>(terms[t * tile.stride * words + pair]));
-          const Floats lows = load<Floats>(segment.groups->offset_units + row + v * kLanes);
-          product = product * units - unfused(to_floats(offsets) * lows);
+      Ints factors = splat<Ints>(0x10001);
+      if constexpr (D.group)
+        factors = load<Ints>(segment_.groups->factors[first / D.group] + row_ + v * kLanes);
+      UNROLL for (int t = 0; t < Tokens; ++t)
+        totals[t][v] = add_run<D>(totals[t][v], run[t][v], factors);
+    }
+  }
+
+  template <class Sum>
+  ALWAYS_INLINE void add_chunk(int chunk, Sum (&sums)[Tokens][Vectors]) {
+    if constexpr (Streaming) prefetch(chunk);
+    const auto four = [&](int t, int quad) ALWAYS_INLINE_LAMBDA {
+      return splat<Ints>(load<int32_t>(bytes_ + t * tile_.stride * width_ + quad * 4));
+    };
+    const auto levels = [&](int v, int quad) ALWAYS_INLINE_LAMBDA {
+      return read_levels<Stored>(codes_, quad, row_ + v * kLanes, paths_[v], segment_.tables);
+    };
+    if constexpr (Streaming) {  // A word is loaded once for all the quads in it.
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        UNROLL for (int quad = 0; quad < 4; ++quad) {
+          const Words read = levels(v, quad);
+          UNROLL for (int t = 0; t < Tokens; ++t)
+            sums[t][v] = add_quad<D, true>(sums[t][v], read, four(t, quad));
         }
-        const float step = rounded[t * tile.stride].step;
-        float* sum = tile.sums + t * tile.sums_stride + row + v * kLanes;
-        store(sum, load<Floats>(sum) + product * (D.has_offsets ? splat<Floats>(step) : units * step));
+      }
+    } else {
+      UNROLL for (int quad = 0; quad < 4; ++quad) {
+        Words read[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) read[v] = levels(v, quad);
+        UNROLL for (int t = 0; t < Tokens; ++t) {
+          const Ints x = four(t, quad);
+          UNROLL for (int v = 0; v < Vectors; ++v)
+            sums[t][v] = add_quad<D, (Tokens < Vectors)>(sums[t][v], read[v], x);
+        }
       }
     }
-  };
-  add_scaled(segment.scales);
-}
+    codes_ += 128 * Stored.bits, bytes_ += kChunkColumns;
+    asm("" : "+r"(codes_), "+r"(bytes_));  // Or GCC keeps a pointer for each load, and spills them.
+  }
+
+  // Each pass over the segment fetches its share of the stream ahead.
+  ALWAYS_INLINE void prefetch(int chunk) const {
+    constexpr int kRows = Vectors * kLanes, kShare = 2 * Stored.bits * kRows;
+    const uint8_t* next = segment_.ahead + (row_ / kRows * chunks_ + chunk) * kShare;
+    UNROLL for (int line = 0; line < kShare; line += 64) __builtin_prefetch(next + line, 0, 2);
+  }
+
+  ALWAYS_INLINE void add_scaled(Ints total, int t, int row) const {
+    const Floats scales = load<Floats>(segment_.scales + row);
+    const float step = rounded_[t * tile_.stride].step;
+    float* sum = tile_.sums + t * tile_.sums_stride + row;
+    if constexpr (D.has_offsets) {
+      Ints offsets{};
+      UNROLL for (int pair = 0; pair < kBlockColumns / kChunkColumns / D.group / 2; ++pair)
+        offsets =
+            dot_shorts(offsets, load<Ints>(segment_.groups->offsets[pair] + row), term(t, pair));
+      const Floats low = to_floats(offsets) * load<Floats>(segment_.groups->offset_units + row);
+      store(sum, load<Floats>(sum) + (to_floats(total) * scales - unfused(low)) * step);
+    } else {
+      store(sum, load<Floats>(sum) + to_floats(total) * (scales * step));
+    }
+  }
+
+  const Segment segment_;
+  const Tile tile_;
+  const int row_, chunks_;
+  const int64_t width_;
+  const RoundedSegment* const rounded_;
+  const int32_t* const terms_;
+  const uint8_t* codes_;
+  const int8_t* bytes_;
+  Path paths_[Vectors];
+};
 
 // One token, in one plane or both, straight from the stream.
 template <Code C, int Planes>
-ALWAYS_INLINE void add_streaming(const Segment& segment, const RoundedInputs& x, int64_t at,
-                                 float* sums) {
-  constexpr bool kIsCrowded = Planes > 1 || C.levels == Levels::trellis;
-  constexpr int kVectors = kLanes == 16 || kIsCrowded ? 4 : 8;
+__attribute__((noinline)) void add_streaming(const Segment& segment, const RoundedInputs& x,
+                                             int64_t at, float* sums) {
+  constexpr int kVectors = C.levels == Levels::trellis ? kTileVectors : 4;
   ROLLED for (int row = 0; row < kPanelRows; row += kVectors * kLanes)
-    add_rows<C, dot_of(C), Planes, kVectors, true>(segment, row, x, {at, x.plane, sums, 0});
+    RegisterTile<C, dot_of(C), Planes, kVectors, true>(segment, row, x, {at, x.plane, sums, 0}).add();
 }
 
 template <Code Stored, Dot D, int Tokens>
@@ -199,7 +262,7 @@ __attribute__((noinline)) void add_tile(const Segment& segment, const RoundedInp
   constexpr int kVectors = Tokens > 2 || !kHasDot ? kTileVectors : 4;
   ROLLED for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
     ahead.fetch(kVectors * kLanes);
-    add_rows<Stored, D, Tokens, kVectors, false>(segment, row, x, {at, 1, sums, kPanelRows});
+    RegisterTile<Stored, D, Tokens, kVectors, false>(segment, row, x, {at, 1, sums, kPanelRows}).add();
   }
 }
 
@@ -223,11 +286,12 @@ __attribute__((noinline)) void segment_times_tokens(const Segment& segment, cons
         start = t + 1;
       }
   }
-  ahead.fetch(-1);
+  ahead.fetch(1 << 20);
 }
 
 template <Code C>
 ALWAYS_INLINE Floats read_scales(ScaleType type, const uint8_t* header, int row) {
+  if constexpr (C.levels == Levels::by_row) return splat<Floats>(1.0f);
   if constexpr (C.levels == Levels::fp4)
     return type == ScaleType::e4m3 ? load_float8_over_256(header + row) * 128
                                    : (Floats)(load_bytes(header + row) << 23) * 0.5f;
@@ -264,15 +328,18 @@ template <Code C, class Use>
 ALWAYS_INLINE void for_each_segment(const IntegerLayout layout, const uint8_t* header, Use use) {
   alignas(64) RowScales decoded;
   const int header_bytes = layout.header_bytes(), segment_bytes = layout.segment_bytes();
+  const uint8_t* tables = header - (kPanelRows << C.bits) * (C.levels == Levels::by_row);
+  // A segment is read in several passes, so all of the next one must be on its way.
+  const int lead = segment_bytes < 3072 ? 4096 : segment_bytes + 1024;
   for (int64_t index = 0, count = layout.segments(); index < count; ++index) {
     for (int line = 0; line < header_bytes; line += 64)
-      __builtin_prefetch(header + kPrefetchBytes + line, 0, 2);
+      __builtin_prefetch(header + lead + line, 0, 2);
     for (int row = 0; row < kPanelRows; row += kLanes)
       store(decoded.scales + row, read_scales<C>(layout.scale_type, header, row));
     if constexpr (C.group) read_groups<C>(header, decoded);
     const uint8_t* zeros = layout.symmetric ? nullptr : header + layout.zeros_offset();
     use(Segment{header + header_bytes, decoded.scales, zeros, C.zero(), layout.chunks_in(index),
-                layout.segment, &decoded},
+                layout.segment, &decoded, tables, header + header_bytes + lead},
         index);
     header += segment_bytes;
   }
@@ -295,12 +362,12 @@ void panel_times_token(const IntegerLayout& layout, const uint8_t* panel, const 
 template <Code C>
 ALWAYS_INLINE void widen(const Segment& segment, uint8_t* widened) {
   ROLLED for (int row = 0; row < kPanelRows; row += kLanes) {
-    Words states{};
+    Path path;
     ROLLED for (int chunk = 0; chunk < segment.chunks; ++chunk) {
       const uint8_t* codes = segment.codes + chunk * 128 * C.bits;
       UNROLL for (int quad = 0; quad < 4; ++quad)
         store(widened + chunk * 1024 + quad * 256 + row * 4,
-              read_levels<C>(codes, quad, row, states));
+              read_levels<C>(codes, quad, row, path, segment.tables));
     }
   }
 }

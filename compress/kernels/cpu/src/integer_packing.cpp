@@ -1,5 +1,7 @@
 // Between a checkpoint's rows of bits and the panels of integer_layout.h. Packing is most of the
 // time that loading a model takes, so it works on the words of four rows at once.
+#include <cmath>
+
 #include "integer.h"
 #include "threads.h"
 
@@ -57,7 +59,7 @@ uint32_t gather(uint32_t quad) {
 // Packs Quads of Bits-bit codes, from bit Start of `words` on, into a chunk of Held-bit codes.
 template <int Bits, int Held, int Quads, int Start>
 void pack_chunk(const uint32_t (*words)[kPanelRows], uint8_t* chunk) {
-  // Rows 32 apart share the words of a 1-bit plane.
+  // Rows 32 apart may share a word.
   for (int row = 0; row < kPanelRows / 2; row += 4) {
     FourRows packed[Held] = {};
     _Pragma("GCC unroll 8") for (int part = 0; part < 2 * Quads; ++part) {
@@ -66,7 +68,7 @@ void pack_chunk(const uint32_t (*words)[kPanelRows], uint8_t* chunk) {
       if (bit % 32 + 4 * Bits > 32)
         stream |= load<FourRows>(words[bit / 32 + 1] + half + row) << (32 - bit % 32);
       const FourRows codes = spread<Bits>(stream);
-      for_each_plane<Held>(quad, half, [&](int offset, int in_word, int in_code, uint32_t mask) {
+      for_each_piece<Held>(quad, half, [&](size_t offset, int in_word, int in_code, uint32_t mask) {
         packed[offset / 128] |= (codes >> in_code & mask) << in_word;
       });
     }
@@ -110,6 +112,20 @@ struct StoredScale {
 
 }  // namespace
 
+void IntegerLinear::pack_table(const uint8_t* halves, int64_t row) {
+  const int entries = layout.table_entries(), lane = row % kPanelRows;
+  memcpy(table_of(row), halves, 2 * entries);
+  const auto level = [&](int code) { return from_half(load<uint16_t>(halves + 2 * code)); };
+  float largest = 0;
+  for (int code = 0; code < entries; ++code) largest = std::max(largest, std::abs(level(code)));
+  factors_[row] = largest / 127;
+  uint8_t* bytes = header_of(row, 0) - kPanelRows * entries + lane / 4 * 16;
+  for (int code = 0; code < entries; ++code) {
+    const int at = lane % 4 * entries + code;
+    bytes[at / 16 * 4 * kPanelRows + at % 16] = largest ? lrintf(level(code) / largest * 127) : 0;
+  }
+}
+
 void IntegerLinear::pack(const StoredIntegers& from, uint8_t* memory, int threads) {
   memory_ = memory;
   const int64_t stride = groups(), scale_bytes = stored_scale_bytes();
@@ -122,10 +138,13 @@ void IntegerLinear::pack(const StoredIntegers& from, uint8_t* memory, int thread
     if (count < kPanelRows) memset(header, 0, layout.header_bytes());
     for (int row = 0; row < count; ++row) {
       const uint8_t* scale = from.scales + scale_bytes * (at + row * stride) + Stored::kUnitsAt;
-      if (scale_bytes == 1)
+      if constexpr (C.levels == Levels::by_row) {
+        if (segment == 0) pack_table(scale, first + row);
+      } else if (scale_bytes == 1) {
         header[row] = *scale;
-      else
+      } else {
         store(header + 2 * row, load<uint16_t>(scale));
+      }
       if (C.has_offsets) store(second + 2 * row, load<uint16_t>(scale + 2));
       if (from.zeros) second[row] = from.zeros[at + row * stride];
     }
@@ -164,6 +183,7 @@ void IntegerLinear::unpack(const StoredIntegers& to, int threads) const {
         const int64_t at = row * groups() + segment * layout.segment / group;
         uint8_t* scale = to.scales + stored_scale_bytes() * at;
         memcpy(scale + Stored::kUnitsAt, header + unit_bytes * lane, unit_bytes);
+        if (C.levels == Levels::by_row) memcpy(scale, table_of(row), 2 << C.bits);
         if (C.has_offsets) memcpy(scale + 2, second + 2 * lane, 2);
         if (to.zeros) to.zeros[at] = second[lane];
         if constexpr (C.group)

@@ -165,13 +165,15 @@ NB_MODULE(_native, module) {
       .value("float16", ScaleType::float16)
       .value("uint8", ScaleType::uint8)
       .value("e4m3", ScaleType::e4m3)
-      .value("e8m0", ScaleType::e8m0);
+      .value("e8m0", ScaleType::e8m0)
+      .value("none", ScaleType::none);
   nb::enum_<Levels>(module, "Levels")
       .value("even", Levels::even)
       .value("fp4", Levels::fp4)
       .value("non_linear", Levels::non_linear)
       .value("normal_float", Levels::normal_float)
-      .value("trellis", Levels::trellis);
+      .value("trellis", Levels::trellis)
+      .value("by_row", Levels::by_row);
   nb::class_<Code>(module, "Code")
       .def("__init__", [](Code* self, int bits, Levels levels, int group, int field_bits,
                           bool has_offsets) {

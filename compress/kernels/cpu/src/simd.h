@@ -202,7 +202,18 @@ ALWAYS_INLINE Words look_up_bytes(const uint8_t* table, Words bytes) {
 #endif
 }
 
-// The same for bytes below Size, in a table of 64.
+// The same, where each 16 bytes have their own table.
+ALWAYS_INLINE Words shuffle_bytes(Words tables, Words bytes) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_shuffle_epi8((__m512i)tables, (__m512i)bytes);
+#elif defined(__AVX2__)
+  return (Words)_mm256_shuffle_epi8((__m256i)tables, (__m256i)bytes);
+#else
+  return look_up_bytes(reinterpret_cast<const uint8_t*>(&tables), bytes);
+#endif
+}
+
+// As look_up_bytes, for bytes below Size, in a table of 64.
 template <int Size>
 ALWAYS_INLINE Words look_up_wide(const uint8_t* table, Words bytes) {
   if constexpr (Size <= 16) return look_up_bytes(table, bytes);

@@ -13,6 +13,7 @@ constexpr int kTrellisZero = 64;
 constexpr struct TrellisTables {
   uint8_t turns[kStates] = {};
   uint8_t levels[kMostTrellisBits + 1][2 << kMostTrellisBits] = {};  // By the bits of a code.
+  uint8_t by_parity[kMostTrellisBits + 1][2][1 << kMostTrellisBits] = {};  // The even and odd ones.
 
   constexpr TrellisTables() {
     constexpr uint8_t upper[] = {
@@ -28,6 +29,8 @@ constexpr struct TrellisTables {
         levels[bits][half + i] = kTrellisZero + upper[half - 4 + i];
         levels[bits][half - 1 - i] = kTrellisZero - upper[half - 4 + i];
       }
+    for (int bits = kFewestTrellisBits; bits <= kMostTrellisBits; ++bits)
+      for (int i = 0; i < 2 << bits; ++i) by_parity[bits][i % 2][i / 2] = levels[bits][i];
   }
 } kTrellis;
 
