@@ -245,7 +245,8 @@ class Gguf:
     architecture: str
     activation: Activation = "silu"
     interleaved_rope: bool = False  # It rotates neighbouring channels, where we pair the halves.
-    slides: bool = False  # It can slide a window in all but every n-th layer.
+    # It can slide a window in all but every n-th layer, or in any.
+    slides: bool | Literal["anywhere"] = False
     needs_head: bool = False  # It wants a copy of the embedding where the head is tied.
     partial_rope: bool = False  # It can leave the last channels of a head unrotated.
     normalises_routing: bool | None = True  # None if it reads how the router scores from the file.

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from engines import families
+from engines import families, towers
 from engines.families import CHAT, TEXT, VOCABULARY, typical_gap
 from engines.llama_cpp import llama_server
 
@@ -28,9 +28,14 @@ def assert_runs_alike(model, tokenizer, scheme, out, **options):
     assert typical_gap(found, logits[0, [n - 1 for n in lengths]]) < LARGEST_GAP
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family(family, out):
-    model, tokenizer = families.model(family), families.tokenizer(family)
+def test_no_family_is_left_out():
+    assert {*families.SETTINGS, *(kind.family for kind in towers.KINDS.values())} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("name", [*families.SETTINGS, *families.VARIANTS])
+def test_each_family(name, out):
+    family, changes = families.VARIANTS.get(name, (name, {}))
+    model, tokenizer = families.model(family, **changes), families.tokenizer(family)
     assert_runs_alike(model, tokenizer, "Q4_K_M", out, export_to="gguf")
 
 
@@ -43,3 +48,18 @@ def test_each_type(scheme, out):
 def test_plain_experts(out):
     model = families.model("mixtral").bfloat16()
     assert_runs_alike(model, families.tokenizer(), "Q8_0", out, ignore="experts")
+
+
+@pytest.mark.parametrize(
+    ("family", "fused"),
+    [("qwen3_5_text", True), ("qwen3_5_moe_text", True), ("qwen3_5_moe_text", False)],
+)
+def test_a_draft_head_that_knows_the_model_is_believed(family, fused, out, tmp_path):
+    source = families.with_draft_head(tmp_path / "source", family, fused)
+    compress.run(source, out, scheme="Q8_0", effort="fast")
+    file = compress.export(out, tmp_path / "m.gguf", format="gguf")
+    drafting = "--spec-type", "draft-mtp", "-md", tmp_path / "mtp-m.gguf", "--spec-draft-p-min", 0
+    with llama_server(file, *drafting) as server:
+        asked = {"n_predict": 32, "temperature": 0, "grammar": "", "ignore_eos": True}
+        timings = server.complete(TEXT, 0, **asked)["timings"]
+    assert timings["draft_n_accepted"] > 0.7 * timings["draft_n"] > 0

@@ -6,9 +6,8 @@ from engines.families import CHAT, typical_gap
 from engines.mlx_lm import run_in_mlx
 
 import compress
-from compress.arch import FAMILIES
 
-CASES = {family: (family, {}) for family in FAMILIES}
+CASES = {family: (family, {}) for family in families.SETTINGS}
 CASES |= {
     scheme: ("qwen3_moe", {"scheme": scheme})
     for scheme in (*(f"W{bits}A16_ASYM" for bits in (2, 3, 5, 6, 8)), "W4A16", "MXFP4A16")

@@ -8,7 +8,6 @@ from engines.families import CHAT, TEXT
 from engines.ollama import ollama_server
 
 import compress
-from compress.arch import FAMILIES
 
 LARGEST_DIFFERENCE = 0.03  # In the log-probabilities of the likeliest tokens.
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
@@ -47,7 +46,7 @@ def typical_difference(ollama, name, model, tokenizer):
     return float(torch.stack(differences).median())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families.SETTINGS)
 def test_each_family(family, ollama, out):
     tokenizer = families.tokenizer(family)
     name = created(ollama, families.model(family), tokenizer, out)

@@ -52,9 +52,7 @@ def granite(parts: Parts) -> DecoderSpec:
     return with_multipliers(parts, block, Gguf("granite", interleaved_rope=True))
 
 
-def with_multipliers(
-    parts: Parts, block: Callable[[Any], BlockSpec], gguf: Gguf | None
-) -> DecoderSpec:
+def with_multipliers(parts: Parts, block: Callable[[Any], BlockSpec], gguf: Gguf) -> DecoderSpec:
     """A decoder that scales its embeddings and logits, as all of Granite's do."""
     config = parts.config
     settings = {
@@ -67,7 +65,7 @@ def with_multipliers(
         block,
         embedding_gain=gain_of(parts.embedding) * parts.body.embedding_multiplier,
         logit_scale=1 / config.logits_scaling,
-        gguf=gguf and replace(gguf, settings=settings),
+        gguf=replace(gguf, settings={**gguf.settings, **settings}),
     )
 
 
@@ -95,6 +93,21 @@ def olmo2(parts: Parts) -> DecoderSpec:
     )
 
 
-@family("qwen2_5_vl_text", "qwen3_vl_text")
-def qwen_vl(parts: Parts) -> DecoderSpec:
-    return parts.decoder(parts.block)
+@family("qwen2_5_vl_text")
+def qwen2_5_vl(parts: Parts) -> DecoderSpec:
+    differences = {"head_dim": parts.has_own_head_dim}
+    return parts.decoder(parts.block, gguf=Gguf("qwen2vl", differences=differences))
+
+
+@family("qwen3_vl_text")
+def qwen3_vl(parts: Parts) -> DecoderSpec:
+    return parts.decoder(parts.block, gguf=with_deepstack(parts, "qwen3vl"))
+
+
+def with_deepstack(parts: Parts, architecture: str) -> Gguf:
+    """Qwen3-VL's tower also adds some of its blocks' outputs to the decoder's first blocks."""
+    tower = getattr(parts.model.config, "vision_config", None)
+    settings = {"n_deepstack_layers": len(tower.deepstack_visual_indexes) if tower else 0}
+    return Gguf(
+        architecture, settings=settings, differences={"biases": parts.config.attention_bias}
+    )

@@ -99,7 +99,33 @@ def gemma4(parts: Parts) -> DecoderSpec:
             gain=body.per_layer_input_scale,
         )
     softcap = parts.config.final_logit_softcapping
-    return parts.decoder(block, logit_softcap=softcap, per_layer_embedding=per_layer)
+    spec = parts.decoder(block, logit_softcap=softcap, per_layer_embedding=per_layer)
+    return replace(spec, gguf=_gemma4_gguf(parts, spec.attentions))
+
+
+def _gemma4_gguf(parts: Parts, attentions: list[Attention]) -> Gguf:
+    """llama.cpp shares the last two caches, of which the first must be the sliding one."""
+    config, own = parts.config, sum(each.shares is None for each in attentions)
+    width = next((each for each in attentions if each.window), attentions[0]).head_dim
+    settings = {
+        "attention.shared_kv_layers": len(attentions) - own,
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        "attention.key_length_swa": width,
+        "attention.value_length_swa": width,
+        "rope.dimension_count_swa": width,
+        "final_logit_softcapping": float(config.final_logit_softcapping or 0),
+    }
+    differences = {
+        "biases": config.attention_bias,
+        "num_kv_shared_layers": own < 2
+        or any(each.shares != own - 1 - bool(each.window) for each in attentions[own:]),
+        "RoPE": config.rope_parameters["full_attention"]["rope_type"] != "proportional",
+        "vocab_size_per_layer_input": bool(config.hidden_size_per_layer_input)
+        and config.vocab_size_per_layer_input != config.vocab_size,
+    }
+    return Gguf(
+        "gemma4", "gelu_tanh", slides="anywhere", settings=settings, differences=differences
+    )
 
 
 def _gemma4_attention(parts: Parts, module: Any) -> Attention:

@@ -13,6 +13,7 @@ from compress.arch.spec import (
     DenseMlp,
     Experts,
     GatedDeltaNet,
+    Gguf,
     Mamba2,
     Mixer,
     Mlp,
@@ -34,7 +35,10 @@ def qwen3_5(parts: Parts) -> DecoderSpec:
             mixer = parts.attention(layer.self_attn, has_output_gate=True)
         return parts.block(layer, mixer, parts.mixture_or_mlp(layer.mlp))
 
-    return parts.decoder(block)
+    names = {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
+    differences = {"biases": parts.config.attention_bias}
+    gguf = Gguf(names[parts.config.model_type], partial_rope=True, differences=differences)
+    return parts.decoder(block, gguf=gguf)
 
 
 def _gated_delta_net(parts: Parts, module: Any) -> GatedDeltaNet:
@@ -71,7 +75,17 @@ def lfm2(parts: Parts) -> DecoderSpec:
         norms = {"before_mixer": "operator_norm", "before_mlp": "ffn_norm"}
         return parts.block(layer, mixer, mlp(layer.feed_forward), norms)
 
-    return parts.decoder(block)
+    config = parts.config
+    differences = {"biases": config.conv_bias}
+    if config.model_type == "lfm2":
+        return parts.decoder(block, gguf=Gguf("lfm2", differences=differences))
+    differences["routed_scaling_factor"] = config.routed_scaling_factor != 1
+    differences["use_expert_bias"] = not config.use_expert_bias
+    differences["norm_topk_prob"] = not config.norm_topk_prob
+    gguf = Gguf(
+        "lfm2moe", normalises_routing=None, leading_dense_blocks=True, differences=differences
+    )
+    return parts.decoder(block, gguf=gguf)
 
 
 @family("granitemoehybrid")
@@ -83,7 +97,15 @@ def granite_4(parts: Parts) -> DecoderSpec:
             mlp = parts.experts(mixture.experts, parts.router(mixture.router), shared=mlp)
         return parts.block(layer, mixer, mlp, residual_gain=layer.residual_multiplier)
 
-    return with_multipliers(parts, block, None)
+    config, mambas = parts.config, [layer.mamba for layer in parts.layers if layer.mamba]
+    name = "granitehybrid" if mambas else "granitemoe" if config.num_local_experts else "granite"
+    differences = {
+        "mamba_expand": bool(mambas) and config.mamba_expand != 2,
+        "biases": config.mamba_proj_bias,
+    }
+    settings = {"rope.scaling.finetuned": config.position_embedding_type == "rope"}
+    gguf = Gguf(name, interleaved_rope=True, settings=settings, differences=differences)
+    return with_multipliers(parts, block, gguf)
 
 
 @family("nemotron_h")
@@ -100,7 +122,15 @@ def nemotron_h(parts: Parts) -> DecoderSpec:
             mlp = replace(mlp, latent=latent)
         return BlockSpec(name, None, mlp, before_mlp=norm)
 
-    return parts.decoder(block)
+    config = parts.config
+    gguf = Gguf(
+        "nemotron_h_moe" if "moe" in config.layers_block_type else "nemotron_h",
+        "relu2",
+        normalises_routing=None,
+        settings={"attention.layer_norm_epsilon": float(config.layer_norm_epsilon)},
+        differences={"biases": config.use_bias or config.mlp_bias},
+    )
+    return parts.decoder(block, gguf=gguf)
 
 
 def _mamba2(parts: Parts, module: Any) -> Mamba2:

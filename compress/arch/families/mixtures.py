@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from compress.arch.families.dense import granite
+from compress.arch.families.dense import granite, with_deepstack
 from compress.arch.families.registry import family
 from compress.arch.parts import Parts
 from compress.arch.spec import (
@@ -40,7 +40,7 @@ def qwen3_moe(parts: Parts) -> DecoderSpec:
 
 @family("qwen3_vl_moe_text")
 def qwen3_vl_moe(parts: Parts) -> DecoderSpec:
-    return _mixture(parts, None)
+    return _mixture(parts, with_deepstack(parts, "qwen3vlmoe"))
 
 
 @family("olmoe")
@@ -85,7 +85,13 @@ def gpt_oss(parts: Parts) -> DecoderSpec:
         mlp = Experts(router, parts.name(experts), experts.num_experts, clamp)
         return parts.block(layer, mixer, mlp)
 
-    return parts.decoder(block)
+    slides = [bool(layer.self_attn.sliding_window) for layer in parts.layers]
+    differences = {
+        "order of sliding layers": slides != [index % 2 == 0 for index in range(len(slides))],
+        "lack of biases": not parts.config.attention_bias,
+    }
+    gguf = Gguf("gpt-oss", slides=True, needs_head=True, differences=differences)
+    return parts.decoder(block, gguf=gguf)
 
 
 @family("deepseek_v3", "glm4_moe_lite")
@@ -111,10 +117,23 @@ def deepseek_v3(parts: Parts) -> DecoderSpec:
         )
         return parts.block(layer, mixer, parts.mixture_or_mlp(layer.mlp))
 
-    return parts.decoder(block)
+    config = parts.config
+    differences = {
+        "biases": config.attention_bias,
+        # llama.cpp takes any model of these depths for DeepSeek V2 Lite.
+        "q_lora_rank": bool(config.q_lora_rank) and len(parts.layers) in (26, 27),
+    }
+    gguf = Gguf(
+        "deepseek2",
+        normalises_routing=None,
+        leading_dense_blocks=True,
+        settings={"expert_shared_count": config.n_shared_experts},
+        differences=differences,
+    )
+    return parts.decoder(block, gguf=gguf)
 
 
-def _mixture(parts: Parts, gguf: Gguf | None) -> DecoderSpec:
+def _mixture(parts: Parts, gguf: Gguf) -> DecoderSpec:
     return parts.decoder(
         lambda layer: parts.block(layer, mlp=parts.mixture_or_mlp(layer.mlp)), gguf=gguf
     )

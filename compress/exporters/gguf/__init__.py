@@ -1,6 +1,7 @@
 """GGUF, which llama.cpp and Ollama load."""
 
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,17 +15,18 @@ from compress.exporters.card import Usage, export_card
 from compress.exporters.exporter import Exporter, Formats
 from compress.exporters.gguf.architecture import Architecture
 from compress.exporters.gguf.blocks import type_of
-from compress.exporters.gguf.decoder import routers
-from compress.exporters.gguf.model import GgufModel
+from compress.exporters.gguf.layouts import pieces_of, reordered_columns, unquantized
+from compress.exporters.gguf.model import DRAFT, FLAGS, GgufModel
 from compress.exporters.gguf.ollama import is_quotable
 from compress.exporters.gguf.vocabulary import vocabulary
-from compress.formats import Format
+from compress.formats import Format, KQuant
+from compress.formats.k_quants import BLOCK
 from compress.models.source.model import Source
+from compress.recipe import Recipe
 from compress.recipe.recipe import GGUF
 from compress.util.files import write_json
 
 MODELFILE = "Modelfile"
-PROJECTOR = "mmproj-"  # llama.cpp finds a vision tower's file on the Hub by this start.
 # The schemes that are one type each, and no mix.
 TYPES = ("Q3_K", "Q4_K", "Q4_0", "IQ4_NL", "Q5_K", "Q5_0", "Q6_K", "Q8_0")
 SETTINGS_BYTES = 4096  # More than all settings take, apart from the tokenizer's.
@@ -45,7 +47,18 @@ class Gguf(Exporter):
         vocabulary(tokenizer, Architecture(model).config.vocab_size)
 
     def plain_modules(self, model: PreTrainedModel, formats: Formats, is_planned: bool) -> set[str]:
-        return routers(Architecture(model).spec)
+        return unquantized(Architecture(model).spec)
+
+    def check_together(
+        self, model: PreTrainedModel, packed: Formats, recipe: Recipe | None
+    ) -> None:
+        super().check_together(model, packed, recipe)
+        for name, width in reordered_columns(model).items():
+            if name in packed and width % (BLOCK if isinstance(packed[name], KQuant) else 32):
+                raise CompressError(
+                    f"llama.cpp reorders the columns of {name} in runs of {width}, which would "
+                    f"cut through the blocks of {packed[name].label}: run with --export-to gguf"
+                )
 
     def extra_bytes(self, source: Source) -> int:
         """The tokenizer is in the file, and vectors and routers are FP32."""
@@ -55,8 +68,8 @@ class Gguf(Exporter):
         for value in vocabulary(source.tokenizer, size, architecture.name).values():
             values += value if isinstance(value, list) else [value, ""]
         text = sum(8 + len(each.encode()) if isinstance(each, str) else 4 for each in values)
-        widened = sum(p.numel() for p in model.parameters() if p.ndim == 1)
-        widened += sum(model.get_submodule(n).weight.numel() for n in routers(architecture.spec))
+        exact = {name for name, pieces in pieces_of(architecture).items() if pieces[0].is_exact}
+        widened = sum(p.numel() for n, p in model.named_parameters() if p.ndim == 1 or n in exact)
         return SETTINGS_BYTES + text + 2 * widened
 
     def usage(self, location: str) -> Usage:
@@ -75,20 +88,19 @@ class Gguf(Exporter):
             raise CompressError(f"a Modelfile can't name {file.name!r}: choose a plainer name")
         output = Output(file)
         with output.claimed():
-            if taken := [each for each in (file, modelfile, card) if each.exists()]:
-                raise CompressError(f"{taken[0]} exists: remove it, or choose another output")
+            _check_free((file, modelfile, card))
             for folder in reader.folders:
                 output.check(folder, overwrite=None)
             reader.verify()
             model = GgufModel(reader, packed)
-            tower = file.with_name(f"{PROJECTOR}{file.name}")
-            if model.projector and tower.exists():
-                raise CompressError(f"{tower} exists: remove it, or choose another output")
-            output.check_space(model.nbytes + (model.projector.nbytes if model.projector else 0), 0)
+            others = {file.with_name(each.prefix + file.name): each for each in model.companions()}
+            _check_free(others)
+            tensors = [tensor for each in others.values() for tensor in each.tensors]
+            output.check_space(model.nbytes + sum(tensor.nbytes for tensor in tensors), scratch=0)
             usage = self.usage(file.name)
-            if model.projector:
-                model.projector.write(tower)
-                usage.commands["llama.cpp"] += f" --mmproj {shlex.quote(tower.name)}"
+            for place, companion in others.items():
+                companion.write(place)
+                usage.commands["llama.cpp"] += _loading(place.name)
             model.write(file)
             modelfile.write_text(model.ollama.modelfile([file.name]), encoding="utf-8")
             ollama = usage.commands["Ollama"].replace(MODELFILE, shlex.quote(modelfile.name))
@@ -114,8 +126,8 @@ class Gguf(Exporter):
         self, reader: ModelReader, packed: Formats, folder: Path, name: str, usual: str
     ) -> None:
         model = GgufModel(reader, packed)
-        if model.projector:
-            model.projector.write(folder / f"{PROJECTOR}{name}-{model.projector.type}.gguf")
+        for each in model.companions():
+            each.write(folder / f"{each.prefix}{name}-{each.type}.gguf")
         # Ollama reads a Modelfile on this machine, and `template` and `params` on the Hub.
         ollama = model.ollama
         if not _is_split(usual):
@@ -133,11 +145,23 @@ class Gguf(Exporter):
             usage.commands["llama.cpp"] = f"llama-server -hf {repo} -hff {path}"
             usage.commands["Ollama"] = f"ollama run hf.co/{repo}:{path}"
         else:
-            towers = (file for file in files if file.startswith(PROJECTOR))
-            usage.commands["llama.cpp"] += "".join(f" --mmproj {tower}" for tower in towers)
+            usage.commands["llama.cpp"] += "".join(map(_loading, files))
+        if repo is not None and any(file.startswith(DRAFT) for file in files):
+            usage.commands["llama.cpp"] += " --spec-type draft-mtp"
         if _is_split(path):  # Ollama takes no parts.
             del usage.commands["Ollama"]
         return usage
+
+
+def _check_free(paths: Iterable[Path]) -> None:
+    if taken := [path for path in paths if path.exists()]:
+        raise CompressError(f"{taken[0]} exists: remove it, or choose another output")
+
+
+def _loading(file: str) -> str:
+    """The flags with which llama.cpp loads a file beside the model, if it is of such a kind."""
+    kinds = (flags for prefix, flags in FLAGS.items() if file.startswith(prefix))
+    return "".join(f" {flags} {shlex.quote(file)}" for flags in kinds)
 
 
 def _is_split(path: str) -> bool:

@@ -1,22 +1,31 @@
 """A model's settings as llama.cpp reads them, from the model's description."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import gguf
-import torch
 from transformers import PreTrainedModel
 
 from compress.arch import Unsupported, describe
-from compress.arch.spec import Attention, DenseMlp, Experts
+from compress.arch.spec import (
+    Attention,
+    Clamp,
+    DenseMlp,
+    Experts,
+    GatedDeltaNet,
+    LatentAttention,
+    Mamba2,
+    Mlp,
+    ShortConv,
+    SideBySide,
+)
 from compress.errors import CompressError
 from compress.exporters.experts import stacks_of
+from compress.exporters.gguf.positions import rope_settings
 
 USUAL_SLIDING_PERIOD = 6
 ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-# The architectures in which llama.cpp looks for a tensor of factors, for each such kind of RoPE.
-TAKES_FACTORS = {"llama3": ("llama",), "longrope": ("phi3",)}
-PLAIN_ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-SCALED_ROPE_KEYS = PLAIN_ROPE_KEYS | {"factor", "original_max_position_embeddings"}
+USUAL_CLAMP = Clamp(alpha=1.702, limit=7.0)
 
 Settings = dict[str, Any]
 
@@ -28,6 +37,7 @@ class Architecture:
         model: The model, which needs no weights.
         spec: Its description.
         family: What the description says of llama.cpp.
+        attention: Its first attention without a window, or else its first.
         settings: The file's entries for the architecture, without its name in front.
         caveats: Differences that don't stop the export.
 
@@ -48,11 +58,14 @@ class Architecture:
             ) from None
         self.family = self.spec.gguf
         self.name = self.family.architecture
-        self.attention = next(m for m in self.spec.mixers if isinstance(m, Attention))
+        attentions = [m for m in self.spec.mixers if isinstance(m, Attention | LatentAttention)]
+        if not attentions:
+            self.refuse("lack of attention")
+        self.attention = min(attentions, key=lambda each: bool(getattr(each, "window", None)))
         self.caveats: list[str] = []
         self._check()
-        self.settings = self._sizes() | self._mlps() | self._rope() | self._windows()
-        self.settings |= self.family.settings
+        self.settings = self._sizes() | self._attention() | self._recurrence() | self._mlps()
+        self.settings |= rope_settings(self) | self.family.settings
 
     def refuse(self, what: str) -> NoReturn:
         raise CompressError(
@@ -60,52 +73,98 @@ class Architecture:
             f"{what}: use --format dense"
         )
 
-    def rope_factors(self) -> dict[gguf.MODEL_TENSOR, torch.Tensor]:
-        """What each frequency is divided by, for the kinds of RoPE that no setting describes."""
-        rope = self.config.rope_parameters
-        if rope.get("rope_type") == "longrope":
-            return {
-                gguf.MODEL_TENSOR.ROPE_FACTORS_LONG: torch.tensor(rope["long_factor"]),
-                gguf.MODEL_TENSOR.ROPE_FACTORS_SHORT: torch.tensor(rope["short_factor"]),
-            }
-        if rope.get("rope_type") != "llama3":
-            return {}
-        width = self.attention.head_dim
-        plain = rope["rope_theta"] ** -(torch.arange(0, width, 2).double() / width)
-        return {gguf.MODEL_TENSOR.ROPE_FREQS: plain / self._rotary().inv_freq}
-
-    def _rotary(self) -> Any:
-        """A new rotary module, since the model's may have lost precision or be on meta."""
-        return type(self.model.get_submodule(self.spec.ropes[0].module))(self.config)
-
     def _check(self) -> None:
         for what, differs in self.family.differences.items():
             if differs:
                 self.refuse(what)
-        for mlp in (block.mlp for block in self.spec.blocks):
-            if isinstance(mlp, DenseMlp | Experts) and mlp.activation != self.family.activation:
+        for mlp in (_dense_part(block.mlp) or block.mlp for block in self.spec.blocks):
+            usual = (self.family.activation, USUAL_CLAMP)
+            if isinstance(mlp, DenseMlp | Experts) and mlp.activation not in usual:
                 self.refuse(f"activation, {mlp.activation}")
 
     def _sizes(self) -> Settings:
-        config, attention = self.config, self.attention
+        config = self.config
         return {
             "vocab_size": config.vocab_size,
             "block_count": len(self.spec.blocks),
             "context_length": config.max_position_embeddings,
             "embedding_length": config.hidden_size,
-            "attention.head_count": attention.heads,
-            "attention.head_count_kv": attention.kv_heads,
-            "attention.key_length": attention.head_dim,
-            "attention.value_length": attention.head_dim,
+            "attention.head_count": self.attention.heads,
             "attention.layer_norm_rms_epsilon": float(self.spec.norm.eps),
         }
 
+    def _attention(self) -> Settings:
+        attention = self.attention
+        if isinstance(attention, LatentAttention):
+            return self._latent_attention(attention)
+        # llama.cpp knows most blocks without attention by their having no KV heads.
+        usual = [attention if isinstance(m, GatedDeltaNet) else m for m in self.spec.mixers]
+        kv_heads = [each.kv_heads if isinstance(each, Attention) else 0 for each in usual]
+        return self._windows() | {
+            "attention.head_count_kv": _by_block(kv_heads),
+            "attention.key_length": attention.head_dim,
+            "attention.value_length": attention.head_dim,
+        }
+
+    def _latent_attention(self, attention: LatentAttention) -> Settings:
+        """llama.cpp attends to the latent itself, as one KV head."""
+        if not attention.interleaved_rope:
+            self.refuse("rope_interleave")
+        query = self.model.get_submodule(attention.query_up or attention.query)
+        return {
+            "attention.head_count_kv": 1,
+            "attention.q_lora_rank": query.in_features if attention.query_up else 0,
+            "attention.kv_lora_rank": attention.latent_dim,
+            "attention.key_length": attention.latent_dim + attention.rope_dim,
+            "attention.value_length": attention.latent_dim,
+            "attention.key_length_mla": query.out_features // attention.heads,
+            "attention.value_length_mla": attention.value_dim,
+        }
+
+    def _windows(self) -> Settings:
+        windows = [attention.window for attention in self.spec.attentions]
+        if not self.family.slides:  # The context then ends where sliding would begin.
+            lengths = [self.config.max_position_embeddings, *filter(None, windows)]
+            return {"context_length": min(lengths)}
+        slides = [window is not None for window in windows]
+        pattern: int | list[bool] = slides
+        if self.family.slides != "anywhere":
+            pattern = _period(slides) or self.refuse("order of sliding layers")
+        return {
+            "attention.sliding_window": self.config.sliding_window,
+            "attention.sliding_window_pattern": pattern,
+        }
+
+    def _recurrence(self) -> Settings:
+        mixers = self.spec.mixers
+        mixer = next((m for m in mixers if isinstance(m, GatedDeltaNet | Mamba2 | ShortConv)), None)
+        if mixer is None:
+            return {}
+        if isinstance(mixer, ShortConv):
+            return {"shortconv.l_cache": mixer.convolution.taps}
+        state = mixer.recurrence
+        settings = {
+            "ssm.conv_kernel": mixer.convolution.taps,
+            "ssm.state_size": state.key_dim,
+            "ssm.group_count": state.key_heads,
+            "ssm.time_step_rank": state.heads,
+            "ssm.inner_size": state.heads * state.value_dim,
+        }
+        if isinstance(mixer, Mamba2):
+            if mixer.step_limits != (0, float("inf")):
+                self.refuse("time_step_limit")
+            return settings
+        if state.key_dim != state.value_dim:
+            self.refuse("linear_value_head_dim")
+        period = _period([isinstance(each, GatedDeltaNet) for each in mixers])
+        return settings | {"full_attention_interval": period or self.refuse("order of layers")}
+
     def _mlps(self) -> Settings:
         mlps = [block.mlp for block in self.spec.blocks]
-        dense = [mlp for mlp in mlps if isinstance(mlp, DenseMlp)]
-        experts = next((mlp for mlp in mlps if isinstance(mlp, Experts)), None)
-        if experts is None:
-            return {"feed_forward_length": dense[0].width}
+        widths = [part.width if (part := _dense_part(mlp)) else 0 for mlp in mlps]
+        if not self.spec.mixtures:
+            return {"feed_forward_length": _by_block(widths)}
+        experts, dense = self.spec.mixtures[0], [mlp for mlp in mlps if isinstance(mlp, DenseMlp)]
         if dense and not (self.family.leading_dense_blocks and mlps[: len(dense)] == dense):
             self.refuse("blocks without experts")
         router = experts.router
@@ -118,14 +177,18 @@ class Architecture:
                 "norm_topk_prob off, so the file will predict differently from the model."
             )
         width = stacks_of(experts.module, self.model.get_submodule(experts.module))[-1].shape[2]
+        usual = dense[0].width if dense else width
+        widths = [own or (usual if mlp else 0) for own, mlp in zip(widths, mlps, strict=True)]
         settings = {
-            "feed_forward_length": dense[0].width if dense else width,
+            "feed_forward_length": _by_block(widths),
             "expert_count": experts.count,
             "expert_used_count": router.top_k,
             "expert_feed_forward_length": width,
         }
         if experts.shared:
             settings["expert_shared_feed_forward_length"] = experts.shared.width
+        if experts.latent:
+            settings["moe_latent_size"] = self.model.get_submodule(experts.latent[0]).out_features
         if self.family.leading_dense_blocks:
             settings["leading_dense_block_count"] = len(dense)
         if router.groups > 1:
@@ -139,47 +202,21 @@ class Architecture:
             }
         return settings
 
-    def _rope(self) -> Settings:
-        both = self.config.rope_parameters
-        rope, local = both.get("full_attention", both), both.get("sliding_attention")
-        rotated = self.attention.head_dim
-        if self.family.partial_rope:
-            rotated = int(rotated * rope.get("partial_rotary_factor", 1))
-        settings = {"dimension_count": rotated, "freq_base": float(rope["rope_theta"])}
-        if local:
-            if local["rope_type"] != "default":
-                self.refuse(f"{local['rope_type']} RoPE in sliding layers")
-            # llama.cpp reads the first, and Ollama's own engine the second.
-            settings["freq_base_swa"] = settings["local.freq_base"] = float(local["rope_theta"])
-        settings |= {f"scaling.{key}": value for key, value in self._rope_scaling(rope).items()}
-        return {f"rope.{key}": value for key, value in settings.items()}
 
-    def _rope_scaling(self, rope: Settings) -> Settings:
-        kind = rope["rope_type"]
-        original = {"original_context_length": rope.get("original_max_position_embeddings")}
-        if kind == "default":
-            return {}
-        if self.name in TAKES_FACTORS.get(kind, ()):
-            gain = {"attn_factor": float(self._rotary().attention_scaling)}
-            return original | gain if kind == "longrope" else {}
-        if kind not in ("linear", "yarn") or set(rope) - SCALED_ROPE_KEYS:
-            self.refuse(f"{kind} RoPE")
-        return {"type": kind, "factor": float(rope["factor"])} | (
-            original if kind == "yarn" else {}
-        )
+def _dense_part(mlp: Mlp | None) -> DenseMlp | None:
+    if isinstance(mlp, SideBySide):
+        return mlp.dense
+    return mlp if isinstance(mlp, DenseMlp) else None
 
-    def _windows(self) -> Settings:
-        windows = [mixer.window for mixer in self.spec.mixers if isinstance(mixer, Attention)]
-        if not self.family.slides:  # The context then ends where sliding would begin.
-            lengths = [self.config.max_position_embeddings, *filter(None, windows)]
-            return {"context_length": min(lengths)}
-        slides = [window is not None for window in windows]
-        period = max(USUAL_SLIDING_PERIOD, len(slides) + 1)
-        if not all(slides):
-            period = slides.index(False) + 1
-        if slides != [(index + 1) % period != 0 for index in range(len(slides))]:
-            self.refuse("order of sliding layers")
-        return {
-            "attention.sliding_window": self.config.sliding_window,
-            "attention.sliding_window_pattern": period,
-        }
+
+def _by_block(values: Sequence[int]) -> int | list[int]:
+    """A setting has one value for all blocks, or one for each."""
+    return values[0] if len(set(values)) == 1 else list(values)
+
+
+def _period(is_usual: list[bool]) -> int | None:
+    """The n for which every n-th block is the unusual one, if there is such a number."""
+    period = max(USUAL_SLIDING_PERIOD, len(is_usual) + 1)
+    if not all(is_usual):
+        period = is_usual.index(False) + 1
+    return period if is_usual == [(i + 1) % period != 0 for i in range(len(is_usual))] else None

@@ -67,8 +67,8 @@ class Tensor:
         return math.prod(self.byte_shape)
 
     def with_rows(self, order: torch.Tensor) -> "Tensor":
-        """The tensor whose row i is this one's row `order[i]`. A vector's rows are its values."""
-        return replace(self, read=lambda: self.read().view(len(order), -1)[order])
+        """The matrix whose row i is this one's row `order[i]`."""
+        return replace(self, shape=(len(order), *self.shape[1:]), read=lambda: self.read()[order])
 
     def with_column_runs(self, order: torch.Tensor) -> "Tensor":
         """The matrix with its columns cut into equal runs of whole blocks, and those reordered."""

@@ -7,6 +7,7 @@ import torch
 
 from compress.decompose.factors import Factors
 from compress.errors import CompressError
+from compress.exporters.gguf.layouts import reordered_columns
 from compress.exporters.variants import GGUF_ENDS, varied
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.treatment import Treatment
@@ -40,7 +41,8 @@ def combine(
 ) -> Assignment:
     """Joins each matrix's steps. Under entropy coding, other BF16 matrices are kept losslessly."""
     shapes = {name: index.shape(name) for name in quantized}
-    quantized = varied(quantized, shapes, index.structure.blocks, recipe.export_to)
+    runs = reordered_columns(index.source.model) if recipe.uses_gguf_types else {}
+    quantized = varied(quantized, shapes, index.structure.blocks, recipe.export_to, runs)
     assignment = {}
     for name, spec in {**index.projections, **index.ends}.items():
         if name in quantized or name in sparse or name in decompositions:

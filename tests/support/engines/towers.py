@@ -1,7 +1,8 @@
 """Tiny vision-language models, and their inputs for an image that needs no resizing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import tiny
 import torch
@@ -14,10 +15,10 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "patch_size": PATCH, "initi
 LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 2}
 
 
-def patches(pixels, merge=1):
+def patches(pixels, merge=1, size=PATCH):
     """[patches, colours, height, width], with those that are merged next to each other."""
-    cells = pixels.shape[-1] // PATCH // merge
-    grid = pixels.view(3, cells, merge, PATCH, cells, merge, PATCH)
+    cells = pixels.shape[-1] // size // merge
+    grid = pixels.view(3, cells, merge, size, cells, merge, size)
     return grid.permute(1, 4, 2, 5, 0, 3, 6).flatten(0, 3)
 
 
@@ -25,9 +26,9 @@ def gemma3_inputs(pixels, is_image):
     return {"pixel_values": 2 * pixels[None] - 1, "token_type_ids": is_image}
 
 
-def qwen_inputs(pixels, is_image):
-    frames = patches(2 * pixels - 1, merge=2)[:, :, None].expand(-1, -1, 2, -1, -1)
-    side = pixels.shape[-1] // PATCH
+def qwen_inputs(pixels, is_image, size=PATCH):
+    frames = patches(2 * pixels - 1, 2, size)[:, :, None].expand(-1, -1, 2, -1, -1)
+    side = pixels.shape[-1] // size
     grid = torch.tensor([[1, side, side]])
     return {
         "pixel_values": frames.flatten(1),
@@ -54,8 +55,19 @@ class Kind:
     side: int
     tokens: int
     inputs: Callable
+    text: dict = field(default_factory=dict)
 
 
+QWEN = {"depth": 2, "num_heads": 2, "out_hidden_size": 256, "num_position_embeddings": 64}
+QWEN_MARKS = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
+M_ROPE = families.M_ROPE | {"mrope_section": [12, 10, 10]}
+QWEN_3_5 = Kind("qwen3_5_text", QWEN, {}, QWEN_MARKS, 128, 16, qwen_inputs)
+QWEN_3_VL = replace(
+    QWEN_3_5,
+    family="qwen3_vl_text",
+    vision=QWEN | {"deepstack_visual_indexes": [1]},
+    text={"rope_parameters": M_ROPE},
+)
 KINDS = {
     "gemma3": Kind(
         "gemma3_text",
@@ -66,14 +78,21 @@ KINDS = {
         16,
         gemma3_inputs,
     ),
-    "qwen3_5": Kind(
-        "qwen3_5_text",
-        {"depth": 2, "num_heads": 2, "out_hidden_size": 256, "num_position_embeddings": 64},
-        {},
-        ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>"),
-        128,
-        16,
-        qwen_inputs,
+    "qwen3_5": QWEN_3_5,
+    "qwen3_vl": QWEN_3_VL,
+    "qwen3_vl_moe": replace(
+        QWEN_3_VL,
+        family="qwen3_vl_moe_text",
+        text=QWEN_3_VL.text | families.SHARED | {"num_experts": 4},
+    ),
+    "qwen2_5_vl": replace(
+        QWEN_3_5,
+        family="qwen2_5_vl_text",
+        vision=QWEN | {"fullatt_block_indexes": [1], "patch_size": 14},
+        text={"rope_parameters": M_ROPE},
+        side=224,
+        tokens=64,
+        inputs=partial(qwen_inputs, size=14),
     ),
     "gemma4": Kind(
         "gemma4_text",
@@ -94,7 +113,12 @@ def model_and_tokenizer(name):
     tokenizer = families.tokenizer(kind.family)
     tokenizer.add_tokens(list(kind.marks), special_tokens=True)
     start, image, _ = tokenizer.convert_tokens_to_ids(kind.marks)
-    text = tiny.COMMON | tiny.SETTINGS.get(kind.family, {}) | families.settings(kind.family)
+    text = (
+        tiny.COMMON
+        | tiny.SETTINGS.get(kind.family, {})
+        | families.settings(kind.family)
+        | kind.text
+    )
     config = transformers.AutoConfig.for_model(
         name,
         text_config=text | {"sliding_window": 512},
