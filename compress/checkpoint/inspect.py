@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from compress.arch.encoders import ENCODERS
 from compress.checkpoint.loading import load_any
 from compress.checkpoint.manifest import Manifest, read_manifest
 from compress.checkpoint.verify import check_files
@@ -18,6 +19,7 @@ from compress.kernels import cpu
 from compress.models.source import hub
 from compress.models.source.config import read_config
 from compress.models.source.shards import Shards
+from compress.runtime.encoder_forward import why_not_covered_encoder, why_not_native_encoder
 from compress.runtime.engine import why_not_covered
 from compress.runtime.hf import why_not_native
 
@@ -60,7 +62,7 @@ class Inspection(Tabular):
             checked = "every tensor; it was saved again without checksums"
         elif not manifest.checksums:
             checked = "every tensor, every shard's checksum, and the syntax of the other files"
-        path = "the native decoder step"
+        path = "the native step"
         if self.why_not_native:
             path = f"eager, because {self.why_not_native}"
         facts = [
@@ -97,11 +99,14 @@ def inspect(
         raise CompressError(f"{location} is an adapter: inspect its base, {location.base}")
     manifest = read_manifest(location.folder)
     shards = Shards.open(hub.shard_paths(location.folder))
+    config = read_config(location, trust_remote_code)
+    is_encoder = config.model_type in ENCODERS and manifest.model_class is not None
     if verify:  # Loading checks the shards and their tensors.
         check_files(location.folder, manifest, strict=True)
-        reason = why_not_native(load_any(location, trust_remote_code=trust_remote_code))
+        loaded = load_any(location, trust_remote_code=trust_remote_code)
+        reason = (why_not_native_encoder if is_encoder else why_not_native)(loaded)
     else:
-        reason = why_not_covered(read_config(location, trust_remote_code), manifest.formats)
+        reason = (why_not_covered_encoder if is_encoder else why_not_covered)(config, manifest.formats)
     return Inspection(
         manifest, location.weight_bytes(), verify, reason, stored_bytes(shards, manifest.formats)
     )

@@ -23,6 +23,7 @@ from compress.models.source.kinds import class_of
 from compress.models.source.shards import Shards
 from compress.models.source.tokenizer import find_tokenizer
 from compress.recipe.target import read_size
+from compress.runtime.encoder_forward import set_token_pruning
 from compress.runtime.flash_svd import stream
 from compress.runtime.hf import accelerate_generate
 
@@ -35,6 +36,7 @@ def load(
     expand: bool = False,
     max_size: int | str | None = None,
     streamed: bool = False,
+    prune_tokens: float | None = None,
     base: hub.Name | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -48,6 +50,7 @@ def load(
         expand: Gives an ordinary dense model with the same weights, and any adapter merged in.
         max_size: How much of a BitStack checkpoint to hold, in bytes or as "80MB".
         streamed: Makes a low-rank model's `forward` take less memory, and more time.
+        prune_tokens: Makes a classifier faster, by dropping this fraction of its tokens on the way.
         base: For an adapter, a base to take the place of the one that it names.
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Whether the model's own code may run.
@@ -67,6 +70,8 @@ def load(
         loaded = _expanded(loaded, trust_remote_code)
     if streamed:
         stream(loaded)
+    if prune_tokens is not None:
+        set_token_pruning(loaded, prune_tokens)
     return loaded
 
 

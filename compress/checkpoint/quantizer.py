@@ -32,6 +32,7 @@ from compress.models.modules.ties import UNTIED, untie
 from compress.models.source.config import remove_entry
 from compress.models.source.hub import WEIGHTS_FILE
 from compress.models.source.shards import Shards
+from compress.runtime.encoder_forward import accelerate_encoder
 from compress.runtime.hf import accelerate_generate
 
 
@@ -157,6 +158,7 @@ class CompressQuantizer(HfQuantizer):
         override_methods(model)
         del self._shards, self._packed, self._manifest
         accelerate_generate(model, self._default_cache)
+        accelerate_encoder(model)
 
     def _manifest_in_memory(self, model: PreTrainedModel) -> Manifest:
         """The manifest of the model as it was loaded, without what describes only the folder."""

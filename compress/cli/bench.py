@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from compress.cli.common import Baseline, Device, Json, Kv, Model, TrustRemoteCode, show
+from compress.cli.common import Baseline, Device, Json, Kv, PruneTokens, Model, TrustRemoteCode, show
 from compress.errors import CompressError
 from compress.eval.speed import bench
 from compress.eval.timing import Workload
@@ -23,6 +23,7 @@ def command(
         int, Option(min=1, metavar="N", help="Fresh processes for each figure.")
     ] = Workload.repeats,
     kv: Kv = None,
+    prune_tokens: PruneTokens = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -37,6 +38,7 @@ def command(
         threads=threads,
         repeats=repeats,
         kv=kv,
+        prune_tokens=prune_tokens,
         device=device,
         trust_remote_code=trust_remote_code,
     )

@@ -22,6 +22,9 @@ Kv = Annotated[
     str | None,
     typer.Option(metavar="SPEC", help="A quantized KV cache, such as int4. See `compress list`."),
 ]
+PruneTokens = Annotated[
+    float | None, typer.Option(metavar="X", help="The fraction of tokens that a classifier drops.")
+]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
 ]

@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from compress.cli.common import Baseline, Device, Json, Kv, TrustRemoteCode, show
+from compress.cli.common import Baseline, Device, Json, Kv, PruneTokens, TrustRemoteCode, show
 from compress.display import log
 from compress.errors import CompressError
 from compress.eval.evaluate import evaluate
@@ -74,6 +74,7 @@ def command(
         float | None, Option(metavar="X", help="The same above this word error rate.")
     ] = None,
     kv: Kv = None,
+    prune_tokens: PruneTokens = None,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -89,6 +90,7 @@ def command(
         windows=windows,
         seq_len=seq_len,
         kv=kv,
+        prune_tokens=prune_tokens,
         tasks=tasks or None,
         limit=limit,
         num_fewshot=num_fewshot,

@@ -50,6 +50,7 @@ def evaluate(
     windows: int | None = None,
     seq_len: int | None = None,
     kv: str | None = None,
+    prune_tokens: float | None = None,
     tasks: Name | Sequence[Name] | None = None,
     limit: int | None = None,
     num_fewshot: int | None = None,
@@ -79,6 +80,7 @@ def evaluate(
         windows: The most windows, or examples, to score.
         seq_len: The tokens in each window.
         kv: A quantized KV cache to decode through, such as "int4".
+        prune_tokens: The fraction of its tokens that a classifier drops, as in `load`.
         tasks: lm-eval's tasks, by name or YAML file.
         limit: The most questions of each task.
         num_fewshot: The examples in each task's prompt.
@@ -134,12 +136,14 @@ def evaluate(
             )
         subjects = [subject for subject, _ in entries]
         outputs = compare_outputs(
-            origin, subjects, tokenizer, text, text_column, windows, seq_len, gates, chosen
+            origin, subjects, tokenizer, text, text_column, windows, seq_len, gates, chosen, prune_tokens
         )
         for subject, figures in zip(subjects, outputs.models, strict=True):
             if card and has_card(subject):
                 write_output_card(outputs, figures, subject, origin, text)
         return outputs
+    if prune_tokens is not None:
+        raise CompressError("--prune-tokens is for classifiers and rerankers: leave it out")
     gates.check_applies({"kl", "top1_agreement", "accuracy"})
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # Of a processor.
     if tokenizer is None:

@@ -17,6 +17,7 @@ from compress.eval.output_report import OutputEvaluation, OutputScore
 from compress.eval.subjects import Subject
 from compress.models.heads import Head, Kind
 from compress.models.source.kinds import input_kind
+from compress.runtime.encoder_forward import set_token_pruning
 from compress.text.documents import TextSource, describe
 from compress.text.inputs import LONGEST_RECORDING, Example, preprocessor, scoring_examples
 from compress.util.extras import require
@@ -39,6 +40,7 @@ def compare_outputs(
     seq_len: int | None,
     gates: Gates,
     device: torch.device,
+    prune_tokens: float | None = None,
 ) -> OutputEvaluation:
     """Runs the original and each subject on up to `count` examples of `source`."""
     original = origin.load(torch.float32, device)
@@ -51,7 +53,16 @@ def compare_outputs(
     head = Head(original, origin.location.folder if origin.location else None)
     exam = _Exam(original, Examiner(original, head, tokenizer), examples)
     gates.check_applies(exam.figures)
-    scores = [exam.score(subject, subject.load(torch.float32, device)) for subject in subjects]
+
+    def load(subject: Subject) -> PreTrainedModel:
+        model = subject.load(torch.float32, device)
+        if prune_tokens is not None:
+            set_token_pruning(model, prune_tokens)
+        return model
+
+    scores = [exam.score(subject, load(subject)) for subject in subjects]
+    if prune_tokens is not None:
+        exam.notes.append(f"The models prune {prune_tokens:.0%} of their tokens.")
     baseline = exam.baseline(origin)
     return OutputEvaluation(
         baseline=baseline,

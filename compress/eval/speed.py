@@ -65,6 +65,7 @@ def bench(
     threads: int | None = None,
     repeats: int = Workload.repeats,
     kv: str | None = None,
+    prune_tokens: float | None = None,
     device: str | torch.device | None = None,
     trust_remote_code: bool = False,
 ) -> Benchmark:
@@ -79,6 +80,7 @@ def bench(
         threads: The CPU threads to use. The default is torch's number.
         repeats: The runs of each model and shape, whose median is reported.
         kv: A quantized KV cache to generate with, such as "int4".
+        prune_tokens: The fraction of its tokens that a classifier drops, as in `load`.
         device: "cpu", "cuda" or "cuda:N". The default is a GPU if there is one.
         trust_remote_code: Whether to run Python code that comes with the model.
     """
@@ -90,6 +92,7 @@ def bench(
         device=str(choose_device(device)),
         trust_remote_code=trust_remote_code,
         kv=kv,
+        prune_tokens=prune_tokens,
     )
     workloads = [
         replace(common, batch_size=batch, prompt_tokens=prompt)
@@ -112,6 +115,9 @@ def bench(
     elif kv is not None:
         subjects.append(subject)
         warnings.append("The original here is the same model, with its ordinary cache.")
+    elif prune_tokens is not None:
+        subjects.append(subject)
+        warnings.append("The original here is the same model, with all of its tokens.")
     elif origin := find_baseline(subject):
         subjects.append(origin)
     else:
@@ -147,7 +153,9 @@ def time_in_turns(
     """Adds the speeds to the scores. Models take turns, so that drift affects them all alike."""
 
     def workload_of(work: Workload, score: Score) -> Workload:
-        return replace(work, kv=ORDINARY) if work.kv and score is original else work
+        if score is not original:
+            return work
+        return replace(work, kv=work.kv and ORDINARY, prune_tokens=None)
 
     with progress("Timing", len(models) * sum(work.repeats for work in workloads)) as advance:
         for work in workloads:

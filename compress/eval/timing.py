@@ -19,6 +19,7 @@ from compress.eval.energy import start_meter
 from compress.eval.subjects import open_stored
 from compress.eval.throughput import RandomInputs
 from compress.models.source.kinds import continues_text
+from compress.runtime.encoder_forward import set_token_pruning
 
 WARM_UP_TOKENS = 4
 
@@ -35,6 +36,7 @@ class Workload:
     device: str = "cpu"
     trust_remote_code: bool = False
     kv: str | None = None  # With none, the checkpoint's own choice.
+    prune_tokens: float | None = None
 
 
 class _Clock(BaseStreamer):
@@ -83,6 +85,8 @@ def measure(model: str, workload: Workload, base: str | None = None) -> dict[str
     loaded = subject.load(None, device)
     if workload.kv is not None:
         generate_with(loaded, workload.kv)
+    if workload.prune_tokens is not None:
+        set_token_pruning(loaded, workload.prune_tokens)
     load_seconds = time.perf_counter() - started
     sizes = workload.batch_size, workload.prompt_tokens, workload.new_tokens
     figures: dict[str, Any] = {"load_seconds": load_seconds}

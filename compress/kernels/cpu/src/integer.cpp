@@ -4,6 +4,7 @@
 
 #include "isa.h"
 #include "threads.h"
+#include "wide_loops.h"
 
 namespace compress {
 namespace {
@@ -141,6 +142,9 @@ void IntegerLinear::multiply_stacked(std::span<const IntegerLinear* const> weigh
                                      const Rounding* rounding) {
   const Isa& isa = current_isa();
   const IntegerLayout& shared = weights[0]->layout;
+  const bool is_wide = shared.code() == Code{8} && !(rounding && rounding->residual);
+  const auto multiply_panel =
+      is_wide && isa.wide->multiply_panel ? isa.wide->multiply_panel : isa.multiply_panel;
   int64_t panels = 0;
   for (const IntegerLinear* weight : weights) panels += weight->layout.panels();
 
@@ -175,8 +179,7 @@ void IntegerLinear::multiply_stacked(std::span<const IntegerLinear* const> weigh
       const int block = smaller(kBlockTokens, count - first);
       alignas(64) float sums[kBlockTokens * kPanelRows];
       std::fill_n(sums, block * kPanelRows, 0.0f);
-      isa.multiply_panel((*weight)->layout, (*weight)->header_of(row, 0), inputs, first, block,
-                         sums);
+      multiply_panel((*weight)->layout, (*weight)->header_of(row, 0), inputs, first, block, sums);
       const int width = smaller(kPanelRows, (*weight)->rows - row);
       if (!(*weight)->factors_.empty()) {
         float factors[kPanelRows] = {};

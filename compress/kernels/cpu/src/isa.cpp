@@ -9,6 +9,13 @@
 #include "row_loops.h"
 #include "trellis_loops.h"
 
+namespace compress::encoder_loops {
+extern const EncoderLoops ISA;
+}
+namespace compress::wide_loops {
+extern const WideLoops ISA;
+}
+
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
 
@@ -22,6 +29,7 @@ extern const Isa ISA;
 const Isa ISA = {NAME_OF(ISA), &decoder_loops::ISA, round_token, multiply_panel,
                  multiply_tiles, decode_tile_row, hadamard, round_to_floats, round_to_bytes,
                  round_channels, multiply_channels, read_through, multiply_bytes, spread_row,
-                 multiply_two_of_four, add_signed_row, decode_rounds, best_paths};
+                 multiply_two_of_four, add_signed_row, decode_rounds, best_paths,
+                 &encoder_loops::ISA, &wide_loops::ISA};
 
 }  // namespace compress::isas

@@ -50,6 +50,9 @@ struct Isa {
 
   // For the rows from `first`, a multiple of 16, up to `stop`.
   void (*best_paths)(const Paths&, int64_t first, int64_t stop);
+
+  const struct EncoderLoops* encoder;
+  const struct WideLoops* wide;
 };
 
 // Those that this CPU can run, fastest first, ending in a null.

@@ -10,6 +10,7 @@ using namespace compress;
 
 namespace compress {
 void bind_decoder(nb::module_& module);
+void bind_encoder(nb::module_& module);
 void bind_entropy(nb::module_& module);
 void bind_formats(nb::module_& module);
 }  // namespace compress
@@ -185,4 +186,5 @@ NB_MODULE(_native, module) {
              arg().noconvert(), arg().noconvert(), arg().noconvert().none(), arg(), arg());
   bind_formats(module);
   bind_entropy(module);
+  bind_encoder(module);
 }
