@@ -11,12 +11,13 @@ from compress.exporters.exporter import Exporter
 from compress.exporters.folder import write_dense
 from compress.exporters.gguf import Gguf
 from compress.exporters.mlx import Mlx
+from compress.exporters.onnx import Onnx
 from compress.models.source import hub
 from compress.recipe.recipe import EXPORTS, engine_name
 
 __all__ = ["EXPORTERS", "Exporter", "export"]
 
-EXPORTERS: dict[str, Exporter] = {each.name: each for each in (CompressedTensors(), Gguf(), Mlx())}
+EXPORTERS: dict[str, Exporter] = {each.name: each for each in (CompressedTensors(), Gguf(), Mlx(), Onnx())}
 
 
 def export(
@@ -32,7 +33,7 @@ def export(
     Args:
         model: The folder or Hub name of a checkpoint that `run` made, or of a PEFT adapter.
         output: A new or empty folder, or for GGUF also a new `.gguf` file.
-        format: "dense" for an ordinary model, "compressed-tensors", "gguf" or "mlx".
+        format: "dense" for an ordinary model, "compressed-tensors", "gguf", "mlx" or "onnx".
         base: For an adapter, a base to take the place of the one that it names.
         trust_remote_code: Whether to run Python code that comes with the model.
 

@@ -18,10 +18,12 @@ class Usage:
     Attributes:
         library: What the Hub calls the library that loads it.
         commands: Shell commands, by the engine that they start.
+        language: That of the commands, if they are programs.
     """
 
     library: str
     commands: dict[str, str]
+    language: str = "sh"
 
 
 def export_card(origin: Origin, format: str, usage: Usage, nbytes: int) -> str:
@@ -46,12 +48,12 @@ def model_card(origin: Origin, format: str, usage: Usage, sections: Iterable[str
         f"Made from {original} by compress-toolkit {version('compress-toolkit')}. "
         "The original's licence applies.",
         *sections,
-        *(f"### {engine}\n\n{_code(command)}" for engine, command in usage.commands.items()),
+        *(f"### {engine}\n\n{_code(text, usage.language)}" for engine, text in usage.commands.items()),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _code(command: str) -> str:
+def _code(command: str, language: str) -> str:
     """The fence is longer than any run of backticks, so that a file's name cannot end it."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", command)))
-    return f"{fence}sh\n{command}\n{fence}"
+    return f"{fence}{language}\n{command}\n{fence}"

@@ -17,8 +17,8 @@ from compress.recipe.section import Patterns, Section, plain_key
 from compress.recipe.target import Target
 
 VERSION = 1
-COMPRESSED_TENSORS, GGUF, MLX = "compressed-tensors", "gguf", "mlx"
-EXPORTS = ("dense", COMPRESSED_TENSORS, GGUF, MLX)
+COMPRESSED_TENSORS, GGUF, MLX, ONNX = "compressed-tensors", "gguf", "mlx", "onnx"
+EXPORTS = ("dense", COMPRESSED_TENSORS, GGUF, MLX, ONNX)
 SAMPLES_PER_HELD_OUT = 8
 
 Step = Quantize | Prune | Decompose | Recover

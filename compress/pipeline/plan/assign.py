@@ -13,6 +13,7 @@ from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.treatment import Treatment
 from compress.recipe import Decompose, Prune, Quantize, Recipe
 from compress.recipe.patterns import select
+from compress.recipe.recipe import ONNX
 
 # The treatment of each matrix that changes, by the name of its module.
 Assignment = dict[str, Treatment]
@@ -53,7 +54,7 @@ def combine(
                 sparse.get(name),
                 decomposition,
                 factors,
-                stores_scales=recipe.export_to is None,
+                stores_scales=recipe.export_to in (None, ONNX),
             )
         elif recipe.entropy and spec.dtype == torch.bfloat16 and name not in index.ignored:
             assignment[name] = Treatment(spec.dtype, is_exact=True)

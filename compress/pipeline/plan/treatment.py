@@ -31,7 +31,7 @@ class Treatment:
         decomposition: The decomposing step, if any.
         factors: The shape that was chosen for the decomposition.
         is_exact: Whether the source's bits are kept, in the lossless format.
-        stores_scales: Whether channel scales that no neighbour can take may be stored. Other
+        stores_scales: Whether channel scales that no neighbour can take may be stored. Most other
             engines have no place for them.
     """
 
