@@ -60,7 +60,9 @@ def _attention(module: str, names: str, norm: str, gains: str | None = None) -> 
 
 BERT = EncoderSpec(
     "encoder.layer",
-    _attention("attention", "self.query self.key self.value output.dense", "attention.output.LayerNorm"),
+    _attention(
+        "attention", "self.query self.key self.value output.dense", "attention.output.LayerNorm"
+    ),
     Sublayer(("intermediate.dense",), "output.dense", "output.LayerNorm"),
 )
 DISTILBERT = EncoderSpec(
@@ -70,7 +72,9 @@ DISTILBERT = EncoderSpec(
     nonlinearity="activation",
 )
 MPNET = replace(
-    BERT, attention=_attention("attention.attn", "q k v o", "attention.LayerNorm"), has_position_bias=True
+    BERT,
+    attention=_attention("attention.attn", "q k v o", "attention.LayerNorm"),
+    has_position_bias=True,
 )
 VIT = EncoderSpec(
     "layers",
@@ -118,7 +122,9 @@ def describe_encoder(config: PreTrainedConfig) -> EncoderSpec:
             raise Unsupported(f"the native step has no description of {setting}")
     if (name := getattr(config, spec.nonlinearity)) not in NONLINEARITIES:
         raise Unsupported(f"the native step has no {name}")
-    return replace(spec, norms_first=True) if getattr(config, "do_stable_layer_norm", False) else spec
+    return (
+        replace(spec, norms_first=True) if getattr(config, "do_stable_layer_norm", False) else spec
+    )
 
 
 def encoder_of(model: PreTrainedModel) -> PreTrainedModel:

@@ -106,7 +106,9 @@ def inspect(
         loaded = load_any(location, trust_remote_code=trust_remote_code)
         reason = (why_not_native_encoder if is_encoder else why_not_native)(loaded)
     else:
-        reason = (why_not_covered_encoder if is_encoder else why_not_covered)(config, manifest.formats)
+        reason = (why_not_covered_encoder if is_encoder else why_not_covered)(
+            config, manifest.formats
+        )
     return Inspection(
         manifest, location.weight_bytes(), verify, reason, stored_bytes(shards, manifest.formats)
     )

@@ -2,7 +2,16 @@ from typing import Annotated
 
 from typer import Option
 
-from compress.cli.common import Baseline, Device, Json, Kv, PruneTokens, Model, TrustRemoteCode, show
+from compress.cli.common import (
+    Baseline,
+    Device,
+    Json,
+    Kv,
+    PruneTokens,
+    Model,
+    TrustRemoteCode,
+    show,
+)
 from compress.errors import CompressError
 from compress.eval.speed import bench
 from compress.eval.timing import Workload

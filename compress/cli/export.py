@@ -10,7 +10,8 @@ from compress.recipe.recipe import engine_name
 def command(
     model: Model,
     format: Annotated[
-        str, Option(metavar="{dense,compressed-tensors,gguf,mlx,onnx}", help="dense is a plain model.")
+        str,
+        Option(metavar="{dense,compressed-tensors,gguf,mlx,onnx}", help="dense is a plain model."),
     ],
     output: Annotated[
         str, Option("--output", "-o", metavar="PATH", help="A folder, or a .gguf file.")

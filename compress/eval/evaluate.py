@@ -136,7 +136,16 @@ def evaluate(
             )
         subjects = [subject for subject, _ in entries]
         outputs = compare_outputs(
-            origin, subjects, tokenizer, text, text_column, windows, seq_len, gates, chosen, prune_tokens
+            origin,
+            subjects,
+            tokenizer,
+            text,
+            text_column,
+            windows,
+            seq_len,
+            gates,
+            chosen,
+            prune_tokens,
         )
         for subject, figures in zip(subjects, outputs.models, strict=True):
             if card and has_card(subject):

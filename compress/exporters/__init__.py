@@ -17,7 +17,9 @@ from compress.recipe.recipe import EXPORTS, engine_name
 
 __all__ = ["EXPORTERS", "Exporter", "export"]
 
-EXPORTERS: dict[str, Exporter] = {each.name: each for each in (CompressedTensors(), Gguf(), Mlx(), Onnx())}
+EXPORTERS: dict[str, Exporter] = {
+    each.name: each for each in (CompressedTensors(), Gguf(), Mlx(), Onnx())
+}
 
 
 def export(

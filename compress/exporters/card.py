@@ -48,7 +48,10 @@ def model_card(origin: Origin, format: str, usage: Usage, sections: Iterable[str
         f"Made from {original} by compress-toolkit {version('compress-toolkit')}. "
         "The original's licence applies.",
         *sections,
-        *(f"### {engine}\n\n{_code(text, usage.language)}" for engine, text in usage.commands.items()),
+        *(
+            f"### {engine}\n\n{_code(text, usage.language)}"
+            for engine, text in usage.commands.items()
+        ),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -41,7 +41,9 @@ class NativeEncoder:
             self._encoder = native.Encoder(
                 [
                     native.EncoderBlock(
-                        self._sublayer(block, spec.attention), self._sublayer(block, spec.mlp), *settings
+                        self._sublayer(block, spec.attention),
+                        self._sublayer(block, spec.mlp),
+                        *settings,
                     )
                     for block in blocks.children()
                 ]

@@ -79,7 +79,11 @@ def why_not_covered_encoder(config: PreTrainedConfig, formats: Mapping[str, Form
         return str(reason)
     if native is None:
         return "the CPU kernels were not built"
-    lacking = (f"{n} is {f.label}, which has no C++ kernel" for n, f in formats.items() if not has_kernels(f))
+    lacking = (
+        f"{n} is {f.label}, which has no C++ kernel"
+        for n, f in formats.items()
+        if not has_kernels(f)
+    )
     return next(lacking, None)
 
 
@@ -158,7 +162,9 @@ class _Blocks:
     def __call__(self, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         has_bias = self._spec.has_position_bias
         if (args[0] if args else kwargs.get("attention_mask")) is None:
-            hidden = self._encoder.run(hidden, self._roles, args[1][0] if has_bias else None, self._kept)
+            hidden = self._encoder.run(
+                hidden, self._roles, args[1][0] if has_bias else None, self._kept
+            )
         else:  # The model has made a mask of its own.
             for block in self._blocks:
                 output = block(hidden, *args, **kwargs)
@@ -173,7 +179,9 @@ def _schedule(pruned: float, blocks: int) -> list[float]:
 
 def _is_plain(given: Mapping[str, Any], config: PreTrainedConfig) -> bool:
     """Whether the call wants nothing from the blocks but the last one's output."""
-    if any(given.get(name) not in (None, False) or getattr(config, name, None) for name in NEED_MODULES):
+    if any(
+        given.get(name) not in (None, False) or getattr(config, name, None) for name in NEED_MODULES
+    ):
         return False
     others = (value for name, value in given.items() if name not in (*EMBEDDED, "attention_mask"))
     return all(value is None or isinstance(value, bool | int | str) for value in others)

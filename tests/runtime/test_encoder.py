@@ -140,7 +140,9 @@ def test_the_tokens_that_receive_least_attention_are_pruned():
 
 def test_pruning_nothing_changes_no_logit_and_pruning_is_scored(classifier, cli):
     with torch.no_grad():
-        whole, none = (compress.load(classifier, prune_tokens=p)(**texts()).logits for p in (None, 0))
+        whole, none = (
+            compress.load(classifier, prune_tokens=p)(**texts()).logits for p in (None, 0)
+        )
     assert none.equal(whole)
     options = {"text": tiny.texts(4, 30)}
     kls = [compress.evaluate(classifier, prune_tokens=p, **options).models[0].kl for p in (0, 0.8)]

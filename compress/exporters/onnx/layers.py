@@ -65,7 +65,11 @@ class Blocks(nn.Module):
     def by_block(self, by_group: torch.Tensor) -> torch.Tensor:
         if self.per_group == 1:
             return by_group
-        return by_group[..., None].expand(*by_group.shape, self.per_group).flatten(-2)[..., : self.count]
+        return (
+            by_group[..., None]
+            .expand(*by_group.shape, self.per_group)
+            .flatten(-2)[..., : self.count]
+        )
 
     def decoded(self, ids: torch.Tensor | None = None) -> torch.Tensor:
         """The rows with these indices, or all, in FP32."""
@@ -110,7 +114,14 @@ class Projection(nn.Module):
 
     def _operator(self, name: str, inputs: list[Any], **attributes: Any) -> torch.Tensor:
         shape = (*inputs[0].shape[:-1], self.rows)
-        return symbolic(f"com.microsoft::{name}", inputs, attributes, dtype=torch.float32, shape=shape, version=1)
+        return symbolic(
+            f"com.microsoft::{name}",
+            inputs,
+            attributes,
+            dtype=torch.float32,
+            shape=shape,
+            version=1,
+        )
 
 
 class BlockProjection(Projection):
@@ -176,7 +187,9 @@ class Lookup(nn.Module):
 class Convolution(nn.Module):
     """The runtime decodes its filters when it loads the file, and convolves in FP32."""
 
-    def __init__(self, weight: Weight, bias: torch.Tensor | None, blocks: Blocks, dense: nn.Conv2d) -> None:
+    def __init__(
+        self, weight: Weight, bias: torch.Tensor | None, blocks: Blocks, dense: nn.Conv2d
+    ) -> None:
         super().__init__()
         self.blocks = blocks
         self.kernel_size = dense.kernel_size
