@@ -191,7 +191,9 @@ def _reply_rate(assistant: Assistant, text: str) -> list[float]:
 def _seconds_to_output(*words: object) -> list[float]:
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, "-u", *map(str, words)], stdout=subprocess.PIPE) as run:
-        assert run.stdout and run.stdout.read(1)
+        assert run.stdout
+        if not run.stdout.read(1):
+            sys.exit(f"{words} printed nothing.")
         seconds = time.perf_counter() - started
         run.stdout.read()
     return [seconds]

@@ -26,6 +26,7 @@ from compress.recipe.target import read_size
 from compress.runtime.encoder_forward import set_token_pruning
 from compress.runtime.flash_svd import stream
 from compress.runtime.hf import accelerate_generate
+from compress.runtime.integer_only import run_in_integers
 
 
 def load(
@@ -37,6 +38,7 @@ def load(
     max_size: int | str | None = None,
     streamed: bool = False,
     prune_tokens: float | None = None,
+    integer_only: bool = False,
     base: hub.Name | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -51,6 +53,7 @@ def load(
         max_size: How much of a BitStack checkpoint to hold, in bytes or as "80MB".
         streamed: Makes a low-rank model's `forward` take less memory, and more time.
         prune_tokens: Makes a classifier faster, by dropping this fraction of its tokens on the way.
+        integer_only: Makes a `W8A8` classifier compute without floats, for the same bits anywhere.
         base: For an adapter, a base to take the place of the one that it names.
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Whether the model's own code may run.
@@ -70,9 +73,18 @@ def load(
         loaded = _expanded(loaded, trust_remote_code)
     if streamed:
         stream(loaded)
-    if prune_tokens is not None:
-        set_token_pruning(loaded, prune_tokens)
+    set_modes(loaded, prune_tokens, integer_only)
     return loaded
+
+
+def set_modes(model: PreTrainedModel, prune_tokens: float | None, integer_only: bool) -> None:
+    """Applies these options of `load` to a classifier."""
+    if prune_tokens is not None and integer_only:
+        raise CompressError("an integer-only model prunes no tokens: give one of the two options")
+    if prune_tokens is not None:
+        set_token_pruning(model, prune_tokens)
+    if integer_only:
+        run_in_integers(model)
 
 
 def _expanded(model: PreTrainedModel, trust_remote_code: bool) -> PreTrainedModel:

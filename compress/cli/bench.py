@@ -7,8 +7,8 @@ from compress.cli.common import (
     Device,
     Json,
     Kv,
-    PruneTokens,
     Model,
+    PruneTokens,
     TrustRemoteCode,
     show,
 )

@@ -75,6 +75,9 @@ def command(
     ] = None,
     kv: Kv = None,
     prune_tokens: PruneTokens = None,
+    integer_only: Annotated[
+        bool, Option("--integer-only", help="Run a W8A8 classifier without any floats.")
+    ] = False,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -91,6 +94,7 @@ def command(
         seq_len=seq_len,
         kv=kv,
         prune_tokens=prune_tokens,
+        integer_only=integer_only,
         tasks=tasks or None,
         limit=limit,
         num_fewshot=num_fewshot,

@@ -51,6 +51,7 @@ def evaluate(
     seq_len: int | None = None,
     kv: str | None = None,
     prune_tokens: float | None = None,
+    integer_only: bool = False,
     tasks: Name | Sequence[Name] | None = None,
     limit: int | None = None,
     num_fewshot: int | None = None,
@@ -81,6 +82,7 @@ def evaluate(
         seq_len: The tokens in each window.
         kv: A quantized KV cache to decode through, such as "int4".
         prune_tokens: The fraction of its tokens that a classifier drops, as in `load`.
+        integer_only: Whether a classifier computes without floats, as in `load`.
         tasks: lm-eval's tasks, by name or YAML file.
         limit: The most questions of each task.
         num_fewshot: The examples in each task's prompt.
@@ -146,13 +148,14 @@ def evaluate(
             gates,
             chosen,
             prune_tokens,
+            integer_only,
         )
         for subject, figures in zip(subjects, outputs.models, strict=True):
             if card and has_card(subject):
                 write_output_card(outputs, figures, subject, origin, text)
         return outputs
-    if prune_tokens is not None:
-        raise CompressError("--prune-tokens is for classifiers and rerankers: leave it out")
+    if prune_tokens is not None or integer_only:
+        raise CompressError("--prune-tokens and --integer-only are for classifiers: leave them out")
     gates.check_applies({"kl", "top1_agreement", "accuracy"})
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # Of a processor.
     if tokenizer is None:

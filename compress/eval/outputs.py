@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from compress.checkpoint.loading import set_modes
 from compress.display import progress
 from compress.errors import CompressError
 from compress.eval import output_metrics as metrics
@@ -17,7 +18,6 @@ from compress.eval.output_report import OutputEvaluation, OutputScore
 from compress.eval.subjects import Subject
 from compress.models.heads import Head, Kind
 from compress.models.source.kinds import input_kind
-from compress.runtime.encoder_forward import set_token_pruning
 from compress.text.documents import TextSource, describe
 from compress.text.inputs import LONGEST_RECORDING, Example, preprocessor, scoring_examples
 from compress.util.extras import require
@@ -41,6 +41,7 @@ def compare_outputs(
     gates: Gates,
     device: torch.device,
     prune_tokens: float | None = None,
+    integer_only: bool = False,
 ) -> OutputEvaluation:
     """Runs the original and each subject on up to `count` examples of `source`."""
     original = origin.load(torch.float32, device)
@@ -56,13 +57,14 @@ def compare_outputs(
 
     def load(subject: Subject) -> PreTrainedModel:
         model = subject.load(torch.float32, device)
-        if prune_tokens is not None:
-            set_token_pruning(model, prune_tokens)
+        set_modes(model, prune_tokens, integer_only)
         return model
 
     scores = [exam.score(subject, load(subject)) for subject in subjects]
     if prune_tokens is not None:
         exam.notes.append(f"The models prune {prune_tokens:.0%} of their tokens.")
+    if integer_only:
+        exam.notes.append("The models compute in integers only.")
     baseline = exam.baseline(origin)
     return OutputEvaluation(
         baseline=baseline,

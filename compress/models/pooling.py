@@ -48,6 +48,14 @@ def read_steps(folder: Path | None) -> list[Step]:
     return steps
 
 
+def sole_pooling(folder: Path) -> str | None:
+    """An embedder's one mode of pooling, or None if it does more than that and normalize."""
+    modules = {_kind(module): module for module in hub.sentence_modules(folder)}
+    modes = _modes(hub.read_json(folder / str(modules["Pooling"].get("path")) / hub.CONFIG))
+    is_plain = modules.keys() <= {"Transformer", "Pooling", "Normalize", "Dropout"}
+    return modes[0] if is_plain and len(modes) == 1 else None
+
+
 def normalize(vector: torch.Tensor) -> torch.Tensor:
     return functional.normalize(vector, dim=-1)
 
@@ -57,6 +65,11 @@ def _kind(module: dict[str, Any]) -> str:
 
 
 def _pooling(config: dict[str, Any]) -> Step:
+    modes = _modes(config)
+    return lambda states: torch.cat([POOLINGS[mode](states) for mode in modes])
+
+
+def _modes(config: dict[str, Any]) -> list[str]:
     flags = [key.removeprefix("pooling_mode_") for key, on in config.items() if on is True]
     stated = config.get("pooling_mode") or [
         _FLAGS.get(f, f) for f in flags if f != "include_prompt"
@@ -66,7 +79,7 @@ def _pooling(config: dict[str, Any]) -> Step:
         raise CompressError(f"compress can't pool by {modes}: use sentence-transformers")
     if "pooling_mode" not in config:
         modes.sort(key=list(POOLINGS).index)
-    return lambda states: torch.cat([POOLINGS[mode](states) for mode in modes])
+    return modes
 
 
 def _dense(folder: Path) -> list[Step]:

@@ -20,6 +20,7 @@ from compress.runtime.flash_svd import Streamed
 
 # The packages whose code a stock model runs, or is decorated with.
 STOCK = {"torch", "transformers", "compress", "kernels", "huggingface_hub", "accelerate"}
+STOCK |= {"safetensors"}
 STOCK |= {"builtins", "math", "typing", "collections", "contextlib", "dataclasses", "functools"}
 FUNCTIONALS = ("linear", "embedding", "silu", "gelu", "softmax", "scaled_dot_product_attention")
 

@@ -10,6 +10,8 @@
 #include "decoder/attention_mixers.h"
 #include "decoder/decoder.h"
 #include "decoder/recurrent.h"
+#include "encoder/cross_decoder.h"
+#include "encoder/encoder.h"
 #include "integer.h"
 #include "isa.h"
 #include "nodes.h"
@@ -306,6 +308,48 @@ void report_decoder(int head_width, CacheType cache_type) {
   });
 }
 
+// A ragged batch whose tokens are pruned, and then one token of a decoder.
+void report_encoder(int head_width) {
+  constexpr int kWidth = 40, kInner = 70, kLength = 21;
+  const int inner = 2 * head_width;
+  std::deque<Integers> weights;
+  const auto sublayer = [&](int rows, int columns, bool is_rms) {
+    return Sublayer{Projection{{&weights.emplace_back(rows, kWidth)}, draws.values(rows)},
+                    Projection{{&weights.emplace_back(kWidth, columns)}, {}},
+                    {draws.values(kWidth), draws.values(is_rms ? 0 : kWidth), 1e-5f},
+                    {},
+                    is_rms};
+  };
+  const std::vector<EncoderBlock> blocks{
+      {sublayer(3 * inner, inner, false), sublayer(kInner, kInner, false), 2, 0.3f,
+       Nonlinearity::gelu},
+      {sublayer(3 * inner, inner, true), sublayer(2 * kInner, kInner, true), 2, 0.2f,
+       Nonlinearity::silu}};
+  const Values hidden = draws.values(2 * kLength * kWidth);
+  const Values bias = draws.values(2 * kLength * kLength);
+  std::vector<Role> roles(2 * kLength, Role::token);
+  std::fill(roles.end() - 9, roles.end(), Role::padding);
+  report("encoder" + to_string(head_width), [&] {
+    const float kept[] = {1, 0};
+    Values out(hidden.size());
+    Encoder(blocks).run({hidden.data(), roles.data(), bias.data(), 2, kLength, kept}, out.data(),
+                        kThreads);
+    return out;
+  });
+  if (head_width % 16) return;
+
+  const CrossDecoder decoder{blocks, {sublayer(inner, inner, false), sublayer(inner, inner, true)}};
+  const auto rows = draws.singles(2 * kLength * inner);
+  report("cross" + to_string(head_width), [&] {
+    auto keys = rows, values = rows;
+    const std::vector<StackCache> caches(2, {keys.data(), values.data(), CacheType::float32, kLength});
+    const int64_t lengths[] = {kLength, 4};
+    Values state(hidden.begin(), hidden.begin() + 2 * kWidth);
+    decoder.step({2, caches, caches, lengths, bias.data()}, state.data(), kThreads);
+    return state;
+  });
+}
+
 }  // namespace
 
 int main() {
@@ -319,4 +363,5 @@ int main() {
   for (int head_width : {10, 16, 80})
     for (CacheType type : {CacheType::float32, CacheType::bfloat16, CacheType::float16})
       report_decoder(head_width, type);
+  for (int head_width : {10, 16}) report_encoder(head_width);
 }

@@ -10,9 +10,16 @@ import torch
 import transformers as hf
 
 import compress
-from compress.arch.encoders import ENCODERS, describe_encoder, encoder_of
+from compress.arch.encoders import (
+    ENCODERS,
+    WITH_DECODERS,
+    describe_decoder,
+    describe_encoder,
+    encoder_of,
+)
 from compress.kernels.cpu import native
-from compress.runtime.encoder import NativeEncoder
+from compress.runtime.cross_forward import CrossForward
+from compress.runtime.encoder import NativeCrossDecoder, NativeEncoder
 from compress.runtime.encoder_forward import EncoderForward
 
 pytestmark = pytest.mark.skipif(native is None, reason="the kernels were not built")
@@ -23,11 +30,14 @@ SIZES |= {"num_attention_heads": 2, "initializer_range": 0.2, "vocab_size": tiny
 SIZES |= {"pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2}
 STACKS = {f"{side}coder_{n}": 2 for side in ("en", "de") for n in ("layers", "attention_heads")}
 STACKS |= {"encoder_ffn_dim": 50, "decoder_ffn_dim": 8, "init_std": 0.2}
+T5 = {"d_kv": 16, "d_ff": 50, "num_decoder_layers": 2, "decoder_start_token_id": 0}
 SPEECH = {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [10], "num_conv_pos_embeddings": 4}
 SETTINGS = {
     "distilbert": {"hidden_dim": 50, "activation": "relu"},
     "electra": {"embedding_size": 16, "hidden_act": "gelu_new"},
     "camembert": {"hidden_act": "silu"},
+    "t5": T5,
+    "mt5": T5 | {"feed_forward_proj": "gated-gelu"},
     "bart": STACKS,
     "whisper": STACKS | {"max_source_positions": 300, "decoder_start_token_id": 0},
     "wav2vec2": SPEECH | {"num_conv_pos_embedding_groups": 2, "do_stable_layer_norm": True},
@@ -55,9 +65,9 @@ def steps(monkeypatch):
     """The shapes of the batches that ran natively, apart from the check at the first call."""
     seen, run = [], NativeEncoder.run
 
-    def noting(self, hidden, *args):
+    def noting(self, hidden, *args, **options):
         seen.extend([hidden.shape[:2]] if args else [])
-        return run(self, hidden, *args)
+        return run(self, hidden, *args, **options)
 
     monkeypatch.setattr(NativeEncoder, "run", noting)
     with torch.no_grad():
@@ -77,10 +87,36 @@ def test_each_family_gives_what_its_modules_give(family, isa, steps):
     encoder, name = encoder_of(model), model.main_input_name
     inputs = {name: torch.randn(2, *MEDIA[name])} if name in MEDIA else texts()
     expected = encoder(**inputs)[0]
-    encoder.forward = EncoderForward(encoder)
+    encoder.forward = EncoderForward(encoder, describe_encoder(model.config))
     found, real = encoder(**inputs)[0], inputs.get("attention_mask", torch.tensor(1)).bool()
     assert len(steps) == 1
     torch.testing.assert_close(found[real], expected[real], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "beams"), [(torch.float32, 2), (torch.bfloat16, 1)])
+@pytest.mark.parametrize("family", WITH_DECODERS)
+def test_each_decoder_writes_what_its_modules_write(family, dtype, beams, monkeypatch):
+    is_speech = family == "whisper"
+    auto = hf.AutoModelForSpeechSeq2Seq if is_speech else hf.AutoModelForSeq2SeqLM
+    model = dense(family, auto, hidden_size=32).to(dtype)
+    speech = {"input_features": torch.randn(2, *MEDIA["input_features"]).to(dtype)}
+    options = {"max_new_tokens": 6, "num_beams": beams, "eos_token_id": None}
+    options |= {
+        "return_dict_in_generate": True,
+        "output_logits": True,
+        "begin_suppress_tokens": None,
+    }
+    options |= speech if is_speech else texts((9, 4))
+    expected = hf.GenerationMixin.generate(model, **options).logits
+    decoder, calls, step = model.base_model.decoder, [], NativeCrossDecoder.step
+    decoder.forward = CrossForward(decoder, describe_decoder(model.config))
+    decoder.forward.native()
+    monkeypatch.setattr(NativeCrossDecoder, "step", lambda *a: calls.append(a) or step(*a))
+    found = hf.GenerationMixin.generate(model, **options).logits
+    assert len(calls) == 5
+    # In BF16, a near tie can send the two different ways.
+    count, limit = (6, 1e-4) if dtype == torch.float32 else (2, 0.05)
+    assert tiny.relative_error(torch.cat(found[:count]), torch.cat(expected[:count])) < limit
 
 
 def test_a_text_gets_the_same_bits_in_any_batch_and_padding_gets_zeros(classifier, steps):
@@ -96,7 +132,7 @@ def test_masked_words_and_padding_on_the_left_are_computed_as_the_modules_do(ste
     model, inputs = dense(), {name: tensor.flip(1) for name, tensor in texts((9, 5)).items()}
     inputs["attention_mask"][0, 2:5] = 0
     expected = model(**inputs)[0]
-    model.forward = EncoderForward(model)
+    model.forward = EncoderForward(model, describe_encoder(model.config))
     words = inputs["input_ids"] != PAD
     torch.testing.assert_close(model(**inputs)[0][words], expected[words], atol=1e-4, rtol=1e-3)
     assert len(steps) == 1

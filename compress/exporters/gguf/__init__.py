@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -15,6 +15,7 @@ from compress.exporters.card import Usage, export_card
 from compress.exporters.exporter import Exporter, Formats
 from compress.exporters.gguf.architecture import Architecture
 from compress.exporters.gguf.blocks import type_of
+from compress.exporters.gguf.encoder import Bert, GgufEncoder, is_bert
 from compress.exporters.gguf.layouts import pieces_of, reordered_columns, unquantized
 from compress.exporters.gguf.model import DRAFT, FLAGS, GgufModel
 from compress.exporters.gguf.ollama import is_quotable
@@ -44,10 +45,10 @@ class Gguf(Exporter):
     def check_model(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
     ) -> None:
-        vocabulary(tokenizer, Architecture(model).config.vocab_size)
+        _vocabulary(model, tokenizer)
 
     def plain_modules(self, model: PreTrainedModel, formats: Formats, is_planned: bool) -> set[str]:
-        return unquantized(Architecture(model).spec)
+        return Bert(model).exact if is_bert(model) else unquantized(Architecture(model).spec)
 
     def check_together(
         self, model: PreTrainedModel, packed: Formats, recipe: Recipe | None
@@ -62,13 +63,17 @@ class Gguf(Exporter):
 
     def extra_bytes(self, source: Source) -> int:
         """The tokenizer is in the file, and vectors and routers are FP32."""
-        model, architecture = source.model, Architecture(source.model)
+        model = source.model
         values: list[object] = []
-        size = architecture.config.vocab_size
-        for value in vocabulary(source.tokenizer, size, architecture.name).values():
-            values += value if isinstance(value, list) else [value, ""]
+        for value in _vocabulary(model, source.tokenizer).values():
+            values += value if isinstance(value, list | bytes) else [value, ""]
         text = sum(8 + len(each.encode()) if isinstance(each, str) else 4 for each in values)
-        exact = {name for name, pieces in pieces_of(architecture).items() if pieces[0].is_exact}
+        if is_bert(model):
+            exact = {f"{module}.weight" for module in Bert(model).exact}
+        else:
+            exact = {
+                n for n, pieces in pieces_of(Architecture(model)).items() if pieces[0].is_exact
+            }
         widened = sum(p.numel() for n, p in model.named_parameters() if p.ndim == 1 or n in exact)
         return SETTINGS_BYTES + text + 2 * widened
 
@@ -92,12 +97,13 @@ class Gguf(Exporter):
             for folder in reader.folders:
                 output.check(folder, overwrite=None)
             reader.verify()
-            model = GgufModel(reader, packed)
+            model = (GgufEncoder if is_bert(reader.skeleton) else GgufModel)(reader, packed)
             others = {file.with_name(each.prefix + file.name): each for each in model.companions()}
             _check_free(others)
             tensors = [tensor for each in others.values() for tensor in each.tensors]
             output.check_space(model.nbytes + sum(tensor.nbytes for tensor in tensors), scratch=0)
             usage = self.usage(file.name)
+            usage.commands["llama.cpp"] += model.flags
             for place, companion in others.items():
                 companion.write(place)
                 usage.commands["llama.cpp"] += _loading(place.name)
@@ -151,6 +157,15 @@ class Gguf(Exporter):
         if _is_split(path):  # Ollama takes no parts.
             del usage.commands["Ollama"]
         return usage
+
+
+def _vocabulary(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
+) -> dict[str, Any]:
+    if is_bert(model):
+        return Bert(model).vocabulary(tokenizer)
+    architecture = Architecture(model)
+    return vocabulary(tokenizer, architecture.config.vocab_size, architecture.name)
 
 
 def _check_free(paths: Iterable[Path]) -> None:

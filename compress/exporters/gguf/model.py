@@ -57,7 +57,10 @@ class GgufModel:
     Attributes:
         origin: What the files say of the original.
         ollama: What Ollama needs beside them.
+        flags: What llama-server needs for such a model.
     """
+
+    flags = ""
 
     def __init__(self, reader: ModelReader, packed: Mapping[str, Format]) -> None:
         tokenizer = load_tokenizer(reader.location, reader.trust_remote_code)

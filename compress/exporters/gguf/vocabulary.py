@@ -43,7 +43,7 @@ def vocabulary(
             f"of its {part}: use --format dense"
         )
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
-    tokens, kinds = _tokens(tokenizer, size, is_pieces)
+    tokens, kinds = tokens_of(tokenizer, size, is_pieces)
     fields: dict[str, Any] = {"model": "llama" if is_pieces else "gpt2", "pre": splitter}
     fields |= {"tokens": tokens, "token_type": kinds}
     if is_pieces:  # It merges the pair that gives the highest score.
@@ -76,7 +76,7 @@ def vocabulary(
 def tokenizer_caveats(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """The ways in which llama.cpp differs from the tokenizer on rare text only."""
     stored, caveats = _stored(tokenizer), []
-    if any(step["type"] == "NFC" for step in _steps(stored["normalizer"])):
+    if any(step["type"] == "NFC" for step in steps_of(stored["normalizer"])):
         caveats.append(
             "llama.cpp doesn't compose accents as this tokenizer does: give it NFC text."
         )
@@ -105,10 +105,12 @@ def _unsupported_part(
     is_pieces: bool,
 ) -> str | None:
     """Names the first stage of the tokenizer that llama.cpp has no equal of."""
-    for step in _steps(stored["normalizer"]):
+    for step in steps_of(stored["normalizer"]):
         if step["type"] != "NFC" and not (is_pieces and _marks_spaces(step)):
             return f"{step['type']} normalizer"
-    if not splitter or (is_pieces and not all(map(_marks_spaces, _steps(stored["pre_tokenizer"])))):
+    if not splitter or (
+        is_pieces and not all(map(_marks_spaces, steps_of(stored["pre_tokenizer"])))
+    ):
         return "pre-tokenizer"
     model = stored["model"]
     if (
@@ -124,14 +126,14 @@ def _unsupported_part(
     return None
 
 
-def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     """A normalizer's or pre-tokenizer's steps, with sequences flattened."""
     if stage is None:
         return []
     if stage["type"] != "Sequence":
         return [stage]
     inner = stage.get("normalizers") or stage.get("pretokenizers") or []
-    return [step for each in inner for step in _steps(each)]
+    return [step for each in inner for step in steps_of(each)]
 
 
 def _marks_spaces(step: dict[str, Any]) -> bool:
@@ -161,7 +163,7 @@ def _has_words_that_merges_miss(stored: dict[str, Any]) -> bool:
     return any(len(merging.tokenize(word)) > 1 for word in stored["model"]["vocab"].keys() - added)
 
 
-def _tokens(
+def tokens_of(
     tokenizer: PreTrainedTokenizerBase, size: int, is_pieces: bool
 ) -> tuple[list[str], list[int]]:
     tokens, kinds = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size

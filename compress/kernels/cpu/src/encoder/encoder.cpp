@@ -34,21 +34,17 @@ class Pass {
     const Temporary attended(tokens_ * block.attention.second.columns);
     {
       const Temporary qkv(tokens_ * block.attention.first.rows);
-      project(block, block.attention, hidden_.data, tokens_, qkv.data);
+      block.attention.project(hidden_.data, tokens_, qkv.data, threads_);
       attend(block, qkv.data, attended.data, scores_tokens);
     }
-    if (kept < 1) prune(kept, attended.data, block.attention.second.columns);
-    const int64_t inner = block.mlp.first.rows, part = divide_up(tokens_, divide_up(tokens_, kPassTokens));
-    const Temporary activated(part * inner);
+    const int64_t inner = block.attention.second.columns;
+    if (kept < 1) prune(kept, attended.data, inner);
+    const int64_t part = divide_up(tokens_, divide_up(tokens_, kPassTokens));
     for (int64_t first = 0; first < tokens_; first += part) {
       const int64_t count = smaller(part, tokens_ - first);
       float* hidden = hidden_.data + first * width_;
-      join(block, block.attention, attended.data + first * block.attention.second.columns, count, hidden);
-      project(block, block.mlp, hidden, count, activated.data);
-      for_tokens(count, threads_, [&](int64_t token) {
-        loops_.activate(block.nonlinearity, activated.data + token * inner, inner);
-      });
-      join(block, block.mlp, activated.data, count, hidden);
+      block.attention.join(attended.data + first * inner, count, hidden, threads_);
+      block.add_mlp(hidden, count, threads_);
     }
   }
 
@@ -79,34 +75,6 @@ class Pass {
     std::copy_n(hidden_.data + row * width_, width_, out_ + offset_of(sequence, row));
   }
 
-  void normalise(const LayerNorm& norm, const float* x, float* out) const {
-    loops_.normalise(x, norm.weight.data(), norm.bias.data(), norm.eps, width_, out);
-  }
-
-  // A sublayer's first projection, of the residual stream.
-  void project(const EncoderBlock& block, const Sublayer& layer, const float* hidden, int64_t count,
-               float* out) const {
-    if (!block.norms_first) return layer.first.apply(hidden, count, out, threads_);
-    const Temporary normal(count * width_);
-    for_tokens(count, threads_, [&](int64_t token) {
-      normalise(layer.norm, hidden + token * width_, normal.data + token * width_);
-    });
-    layer.first.apply(normal.data, count, out, threads_);
-  }
-
-  // Adds a sublayer's second projection, of x, to the residual stream.
-  void join(const EncoderBlock& block, const Sublayer& layer, const float* x, int64_t count,
-            float* hidden) const {
-    const Temporary change(count * width_);
-    layer.second.apply(x, count, change.data, threads_);
-    const float* gains = layer.gains.empty() ? nullptr : layer.gains.data();
-    for_tokens(count, threads_, [&](int64_t token) {
-      float* state = hidden + token * width_;
-      loops_.add(state, change.data + token * width_, gains, width_);
-      if (!block.norms_first) normalise(layer.norm, state, state);
-    });
-  }
-
   void attend(const EncoderBlock& block, const float* qkv, float* out, bool scores_tokens) {
     struct Task {
       const Sequence* sequence;
@@ -120,7 +88,7 @@ class Pass {
         tasks.push_back({&sequence, first, smaller(step, sequence.count - first)});
     }
     const int64_t inner = block.attention.second.columns, length = inputs_.length;
-    const int width = inner / block.heads;
+    const int width = block.head_width();
     std::vector<float> received(scores_tokens ? block.heads * tokens_ : 0);
     parallel_for(tasks.size() * block.heads, threads_, [&](int64_t index) {
       const auto [sequence, first, count] = tasks[index / block.heads];
@@ -141,7 +109,7 @@ class Pass {
       }
       const EncoderHead job{
           queries, packed.data, values, results, 3 * inner, inner, keys, width,
-          1 / std::sqrt(float(width)),
+          block.scale,
           inputs_.bias ? inputs_.bias + head * length * length : nullptr,
           positions_.data() + sequence->first, length,
           scores_tokens ? received.data() + head * tokens_ + sequence->first : nullptr};
@@ -210,24 +178,12 @@ std::vector<std::vector<Sequence>> passes_of(const EncoderInputs& inputs) {
   return passes;
 }
 
-bool fits(const Sublayer& layer, int64_t parts, int64_t width) {
-  const auto is_as_wide = [&](const std::vector<float>& v) { return int64_t(v.size()) == width; };
-  return layer.first.columns == width && layer.second.rows == width &&
-         layer.first.rows == parts * layer.second.columns && is_as_wide(layer.norm.weight) &&
-         is_as_wide(layer.norm.bias) && (layer.gains.empty() || is_as_wide(layer.gains));
-}
-
 }  // namespace
 
 Encoder::Encoder(std::vector<EncoderBlock> given)
     : blocks(std::move(given)), width(blocks.empty() ? 0 : blocks[0].mlp.second.rows) {
   require(!blocks.empty(), "there are no blocks");
-  for (const EncoderBlock& block : blocks) {
-    require(fits(block.attention, 3, width) && fits(block.mlp, 1, width),
-            "a block's shapes do not fit");
-    require(block.heads > 0 && block.attention.second.columns % block.heads == 0,
-            "the heads do not divide the attention's width");
-  }
+  for (const EncoderBlock& block : blocks) block.check(width);
 }
 
 void Encoder::run(const EncoderInputs& inputs, float* out, int threads) const {

@@ -4,29 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "../decoder/layers.h"
-#include "loops.h"
+#include "block.h"
 
 namespace compress {
-
-struct LayerNorm {
-  std::vector<float> weight, bias;
-  float eps;
-};
-
-// Attention or an MLP, with what joins it to the residual stream.
-struct Sublayer {
-  Projection first, second;  // Queries, keys and values, then the output; or up, then down.
-  LayerNorm norm;
-  std::vector<float> gains;  // Of the output's channels. There may be none.
-};
-
-struct EncoderBlock {
-  Sublayer attention, mlp;
-  int heads;
-  Nonlinearity nonlinearity;
-  bool norms_first;  // Otherwise each norm follows its residual sum, as in BERT.
-};
 
 // What a position of a padded batch is.
 enum class Role : uint8_t { padding, query, token };  // A query is masked, but not padding.

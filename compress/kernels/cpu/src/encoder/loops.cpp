@@ -6,6 +6,7 @@
 #include "loops.h"
 
 #pragma GCC diagnostic ignored "-Wunused-function"
+#include "../decoder/cache_readers.h"
 #include "../decoder/elementwise_loops.h"
 
 namespace compress::encoder_loops {
@@ -171,9 +172,42 @@ void attend(const EncoderHead& head, int64_t first, int64_t count, float* work) 
   }
 }
 
+// A lone query is bound by reading the cache, so its lanes run along the head.
+void attend_cached(const CachedHead& head, const float* query, float* weights, float* out) {
+  const int width = head.width;
+  decoder_loops::with_exact_reader(head.type, [&]<class Reader>(Reader read) {
+    const int row_bytes = width * Reader::kBits / 8;
+    float peak = kHidden, total = 0;
+    for (int64_t key = 0; key < head.count; ++key) {
+      Floats products{};
+      for (int i = 0; i < width; i += kLanes)
+        products += load<Floats>(query + i) * read(head.keys + key * row_bytes, i);
+      weights[key] = sum_of(products) * head.scale + (head.bias ? head.bias[key] : 0);
+      peak = weights[key] > peak ? weights[key] : peak;
+    }
+    transform(weights, head.count, [&](Floats scores) { return exponential(scores - peak); });
+    memset(out, 0, width * sizeof(float));
+    for (int64_t key = 0; key < head.count; ++key) {
+      total += weights[key];
+      for (int i = 0; i < width; i += kLanes)
+        store(out + i, load<Floats>(out + i) + weights[key] * read(head.values + key * row_bytes, i));
+    }
+    for (int i = 0; i < width; ++i) out[i] /= total;
+  });
+}
+
+void multiply_exactly(const int8_t* weights, int64_t count, int64_t columns, const int16_t* x,
+                      int32_t* sums) {
+  for (int64_t row = 0; row < count; ++row, weights += columns) {
+    uint32_t sum = 0;
+    for (int64_t i = 0; i < columns; ++i) sum += int16_t(weights[i]) * x[i];
+    sums[row] = sum;
+  }
+}
+
 }  // namespace
 
 extern const EncoderLoops ISA;
-const EncoderLoops ISA = {normalise, add, activate, attend};
+const EncoderLoops ISA = {normalise, add, activate, attend, attend_cached, multiply_exactly};
 
 }  // namespace compress::encoder_loops

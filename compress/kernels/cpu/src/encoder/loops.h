@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "../decoder/cache_layout.h"
+
 namespace compress {
 
 enum class Nonlinearity { gelu, gelu_tanh, relu, silu };
@@ -23,6 +25,16 @@ struct EncoderHead {
   float* received;  // If not null, each key's attention from these queries is added to it.
 };
 
+// One head of a decoder's cache, for a lone query.
+struct CachedHead {
+  uint8_t *keys, *values;  // [count, width]
+  CacheType type;
+  int64_t count;
+  int width;  // A multiple of 16.
+  float scale;
+  const float* bias;  // [count], added to the scores, or null
+};
+
 // The floats of working memory that `attend` needs.
 constexpr int64_t attention_work(int64_t keys, int width) { return 32 * (keys + 2 * width); }
 
@@ -35,6 +47,11 @@ struct EncoderLoops {
   void (*activate)(Nonlinearity, float* x, int64_t count);
   // For `count` queries from `first` on. `work` is aligned to 64 bytes.
   void (*attend)(const EncoderHead&, int64_t first, int64_t count, float* work);
+  // `work` has 16 floats more than there are keys.
+  void (*attend_cached)(const CachedHead&, const float* query, float* work, float* out);
+  // sums[count] = weights[count, columns] x[columns], exactly.
+  void (*multiply_exactly)(const int8_t* weights, int64_t count, int64_t columns, const int16_t* x,
+                           int32_t* sums);
 };
 
 }  // namespace compress
