@@ -46,7 +46,14 @@ class Integer(Grid):
     def stretches(self) -> list[float]:
         return stretches_from(SMALLEST_STRETCH.get(self.bits, 0.86), 1.1, 14)
 
-    def fit(self, group: torch.Tensor, stretch: float, frame: torch.Tensor) -> torch.Tensor:
+    def candidates(
+        self, group: torch.Tensor, importance: torch.Tensor, frame: torch.Tensor
+    ) -> torch.Tensor:
+        return self.fit(group, group.new_tensor(self.stretches())[:, None], frame)
+
+    def fit(
+        self, group: torch.Tensor, stretch: float | torch.Tensor, frame: torch.Tensor
+    ) -> torch.Tensor:
         # The range always includes 0, so that 0 is a level.
         low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
         middle, top = 1 << (self.bits - 1), (1 << self.bits) - 1

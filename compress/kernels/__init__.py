@@ -13,11 +13,13 @@ from compress.kernels.base import Grouped, Kernel
 from compress.kernels.cpu.attention import NativeAttention, is_served
 from compress.kernels.cpu.extension import NativeKernel
 from compress.kernels.cpu.grouped import NativeGrouped
+from compress.kernels.cpu.sweep import best_candidates
 from compress.kernels.plugins import KERNELS, ComposedKernel, has_registered_part, register_kernel
 
 __all__ = [
     "Grouped",
     "Kernel",
+    "best_candidates",
     "prepare",
     "prepare_attention",
     "prepare_grouped",

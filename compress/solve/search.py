@@ -4,6 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from compress.formats import Grid, Weight
+from compress.kernels import best_candidates
 from compress.solve.problem import Problem
 
 # The search passes over the same groups many times, so it takes as many as stay in cache.
@@ -52,6 +53,8 @@ def best_params(
     candidates = grid.candidates(group, importance, frame)
     if candidates.shape[1] == 1:
         return candidates[:, 0]
+    if found := best_candidates(grid, group, candidates, importance):
+        return found[0]
     return cheapest(torch.stack([cost(params) for params in candidates.unbind(1)]), candidates)[0]
 
 

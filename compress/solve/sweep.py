@@ -8,7 +8,7 @@ the columns done, the best values for the next group G are W_G + E R_{done,G} U,
 import torch
 
 from compress.formats import Grid, Weight
-from compress.kernels import round_in_one_launch
+from compress.kernels import best_candidates, round_in_one_launch
 from compress.solve.problem import Problem
 from compress.solve.search import best_params, cheapest
 
@@ -81,10 +81,23 @@ def _round_with_feedback(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes for targets [columns, rows], and their params.
 
-    All candidates [count, n, rows] are swept side by side, and each row keeps the one whose error
+    All candidates [count, n, rows] are swept, and each row keeps the one whose error
     came out least. Feedback moves the values, so no search beforehand could know which that is.
     """
-    feedback = (u / u.diagonal()[:, None]).T.contiguous()
+    feedback, weights = (u / u.diagonal()[:, None]).T.contiguous(), u.diagonal() ** -2
+    given = grid, targets, candidates, weights, feedback
+    params, errors = best_candidates(*given) or _side_by_side(*given)
+    return grid.encode(targets.addmm(feedback, errors, alpha=-1), params), params
+
+
+def _side_by_side(
+    grid: Grid,
+    targets: torch.Tensor,
+    candidates: torch.Tensor,
+    weights: torch.Tensor,
+    feedback: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `best_candidates` gives, for any grid and device."""
     errors, params = targets.repeat(1, candidates.shape[1]), candidates.flatten(1)
     is_done = round_in_one_launch(grid, errors, feedback, params)
     for start in () if is_done else range(0, len(targets), RUN):
@@ -93,6 +106,6 @@ def _round_with_feedback(
         for column, error in enumerate(run, start):
             error.addmv_(errors[start:column].T, feedback[column, start:column], alpha=-1)
             error -= grid.round(error, params)
-    costs = (u.diagonal() ** -2 @ errors.square()).view(candidates.shape[1:])
+    costs = (weights @ errors.square()).view(candidates.shape[1:])
     errors, params = cheapest(costs, errors.unflatten(1, costs.shape), candidates)
-    return grid.encode(targets.addmm(feedback, errors, alpha=-1), params), params
+    return params, errors

@@ -9,8 +9,12 @@ import torch
 from generating import padded
 
 import compress
-from compress.kernels.attention import Attention
+from compress.formats.cache import Store
+from compress.kernels.attention import Attention, Scoring
+from compress.kernels.cpu.attention import NativeAttention
 from compress.kv import CACHE_METHODS, CachePolicy
+from compress.kv.methods.rotated import Int4
+from compress.kv.pages import new_pages
 from compress.runtime.hf import accelerate_generate, why_not_native
 
 METHODS = [method for method in CACHE_METHODS.usable()[0] if "compress." in method.__module__]
@@ -73,6 +77,19 @@ def test_the_kernel_is_the_reference(spec, isa, monkeypatch):
             patch.setattr("compress.kv.state.prepare_attention", Attention)
             expected = model()(ids[:, -tokens:], cache=copy.deepcopy(past)).logits
         assert tiny.relative_error(found, expected) < 1e-3
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_four_bit_rows_of_whole_vectors_are_read_as_the_reference_reads_them(width, isa):
+    draw = torch.Generator().manual_seed(0)
+    rows, quantizer = torch.randn(2, 2, 203, width, generator=draw).half(), Int4()
+    exact, pages = rows.new_zeros(2, 2, 1, width), new_pages(rows, 0, quantizer, {})
+    q, k, v = 3 * torch.randn(3, 1, 2, width, generator=draw)
+    found, expected = (
+        kernel(Store(exact.clone(), pages, 203))(q, k / 9, v, 203, Scoring(width**-0.5))
+        for kernel in (NativeAttention, Attention)
+    )
+    assert tiny.relative_error(found, expected) < 1e-3
 
 
 @pytest.mark.parametrize("spec", SPECS)

@@ -308,6 +308,22 @@ void report_decoder(int head_width, CacheType cache_type) {
   });
 }
 
+void report_trials(int rows, int columns) {
+  const Values targets = draws.values(columns * rows), weights(columns, 1.0f);
+  const Values feedback = draws.values(columns * columns, 0.01f), offsets(2 * rows, 1.0f);
+  Values steps(2 * rows, 0.25f);
+  std::fill_n(steps.begin(), rows, 4.0f);
+  report("trials:" + to_string(rows), [&] {
+    std::vector<int64_t> best(rows);
+    Values errors(columns * rows);
+    current_isa().try_candidates({targets.data(), feedback.data(), weights.data(), steps.data(),
+                                  offsets.data(), nullptr, 0, 7, best.data(), errors.data(), rows,
+                                  columns, 2},
+                                 0, rows);
+    return errors;
+  });
+}
+
 // A ragged batch whose tokens are pruned, and then one token of a decoder.
 void report_encoder(int head_width) {
   constexpr int kWidth = 40, kInner = 70, kLength = 21;
@@ -363,5 +379,6 @@ int main() {
   for (int head_width : {10, 16, 80})
     for (CacheType type : {CacheType::float32, CacheType::bfloat16, CacheType::float16})
       report_decoder(head_width, type);
+  report_trials(70, 9);
   for (int head_width : {10, 16}) report_encoder(head_width);
 }

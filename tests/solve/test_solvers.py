@@ -2,9 +2,13 @@ import pytest
 import torch
 from weights import random_matrix, rounded
 
-from compress.formats import Integer
+from compress.formats import Integer, NormalFloat
+from compress.formats.k_quants import IQ4XS, Q2K, Q6K
 from compress.solve import METHODS, Layout, Problem, Statistics
+from compress.solve.search import nearest
 from compress.solve.sweep import sweep
+
+SHAPE = {"rows": 70, "columns": 256}
 
 
 def correlated_inputs(tokens, columns, seed=0):
@@ -31,6 +35,26 @@ def test_the_sweep_equals_gptq_as_the_paper_states_it():
         w[:, j:] -= ((w[:, j] - q) / upper[j, j])[:, None] * upper[j, j:]
     found = sweep(problem, grid, scale_search=False).decode()
     assert torch.allclose(found[:, order], w.float(), atol=1e-5)
+
+
+@pytest.mark.parametrize("solve", [sweep, nearest])
+@pytest.mark.parametrize(
+    "grid",
+    [
+        Integer(**SHAPE, group_size=96, bits=3, symmetric=False),
+        Integer(**SHAPE, group_size=256, bits=4),
+        NormalFloat(**SHAPE, group_size=64),
+        *(kind(**SHAPE) for kind in (Q2K, Q6K, IQ4XS)),
+    ],
+    ids=lambda grid: grid.kind,
+)
+def test_the_kernel_chooses_the_scales_that_torch_does(grid, solve, isa, monkeypatch):
+    problem = Problem(random_matrix(**SHAPE))
+    if solve is sweep:
+        problem = posed(problem.weight, correlated_inputs(600, grid.columns))
+    found = solve(problem, grid).decode()
+    monkeypatch.setattr("compress.kernels.cpu.sweep.native", None)
+    assert (found == solve(problem, grid).decode()).all(1).float().mean() > 0.9
 
 
 @pytest.mark.parametrize(("columns", "group_size"), [(128, 32), (172, 128), (300, 300)])

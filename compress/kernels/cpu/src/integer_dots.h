@@ -21,8 +21,6 @@ constexpr bool kHasNarrowSums = false;
 // Whether an instruction gives bytes the signs of others, and the sums are narrow.
 constexpr bool kMovesSigns = kHasNarrowSums && kLanes == 8;
 
-typedef uint16_t WrappingShorts __attribute__((vector_size(kLanes * 4)));
-
 // Codes with the same Dot share their loops over many tokens.
 struct Dot {
   bool narrow, full_bytes;
@@ -40,18 +38,6 @@ constexpr Dot dot_of(Code code) {
   int run = group ? group : kMaxSegment / kChunkColumns;
   while (run * code.reach() > 32) run /= 2;
   return {true, false, false, run, group, code.has_offsets};
-}
-
-// Adds to each lane the two products of its 16-bit halves.
-ALWAYS_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
-#if defined(__AVX512F__)
-  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#else
-  const auto low = [](Ints x) { return (Ints)((Words)x << 16) >> 16; };
-  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
-#endif
 }
 
 // A run's sums. They keep their own type, or GCC copies each to another register and back.

@@ -7,6 +7,7 @@
 #include "integer_loops.h"
 #include "moments_loops.h"
 #include "row_loops.h"
+#include "sweep_loops.h"
 #include "trellis_loops.h"
 
 namespace compress::encoder_loops {
@@ -30,6 +31,6 @@ const Isa ISA = {NAME_OF(ISA), &decoder_loops::ISA, round_token, multiply_panel,
                  multiply_tiles, decode_tile_row, hadamard, round_to_floats, round_to_bytes,
                  round_channels, multiply_channels, read_through, multiply_bytes, spread_row,
                  multiply_two_of_four, add_signed_row, decode_rounds, best_paths,
-                 &encoder_loops::ISA, &wide_loops::ISA};
+                 try_candidates, &encoder_loops::ISA, &wide_loops::ISA};
 
 }  // namespace compress::isas

@@ -5,6 +5,7 @@
 #include "input_layout.h"
 #include "integer_layout.h"
 #include "moments.h"
+#include "sweep_layout.h"
 #include "tile_layout.h"
 #include "trellis_layout.h"
 
@@ -50,6 +51,7 @@ struct Isa {
 
   // For the rows from `first`, a multiple of 16, up to `stop`.
   void (*best_paths)(const Paths&, int64_t first, int64_t stop);
+  void (*try_candidates)(const Trials&, int64_t first, int64_t stop);
 
   const struct EncoderLoops* encoder;
   const struct WideLoops* wide;

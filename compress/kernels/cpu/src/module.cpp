@@ -62,6 +62,27 @@ void best_paths(Array<const float, 2> targets, Array<const float, 2> feedback,
   });
 }
 
+void try_candidates(Array<const float, 2> targets, Array<const float, 1> weights,
+                    Array<const float, 2> steps, Array<const float, 2> offsets,
+                    MaybeArray<float, 2> feedback, MaybeArray<float, 1> table, float lowest,
+                    float highest, Array<int64_t, 1> best, std::optional<Array<float, 2>> errors,
+                    int threads) {
+  const int64_t columns = targets.shape(0), rows = targets.shape(1), candidates = steps.shape(0);
+  require(columns <= kSweptColumns && candidates > 0 && candidates < 1 << 20 && threads > 0 &&
+              has_shape(weights, columns) && has_shape(steps, candidates, rows) &&
+              has_shape(offsets, candidates, rows) && has_shape(best, rows) &&
+              (!feedback || has_shape(*feedback, columns, columns)) &&
+              (!table || has_shape(*table, 16)) && (!errors || has_shape(*errors, columns, rows)),
+          "shapes differ");
+  const Trials trials{targets.data(), data_or_null(feedback), weights.data(), steps.data(),
+                      offsets.data(), data_or_null(table), lowest, highest, best.data(),
+                      data_or_null(errors), rows, int(columns), int(candidates)};
+  nb::gil_scoped_release unlocked;
+  parallel_for(divide_up(rows, kSweptRows), threads, [&](int64_t task) {
+    current_isa().try_candidates(trials, kSweptRows * task, smaller(kSweptRows * (task + 1), rows));
+  });
+}
+
 // The sum of what work(0) ... work(threads - 1) return, side by side.
 template <class Work>
 int64_t on_each_thread(int threads, Work work) {
@@ -154,6 +175,9 @@ NB_MODULE(_native, module) {
 
   module.def("best_paths", best_paths, arg().noconvert(), arg().noconvert(), arg().noconvert(),
              arg().noconvert(), arg().noconvert(), arg().noconvert(), arg(), arg());
+
+  module.def("try_candidates", try_candidates, arg(), arg(), arg(), arg(), arg().none(),
+             arg().none(), arg(), arg(), arg().noconvert(), arg().noconvert().none(), arg());
 
   nb::class_<Linear>(module, "Linear")
       .def("multiply", multiply, arg().noconvert(), arg().noconvert(), arg())

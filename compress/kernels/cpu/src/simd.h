@@ -39,6 +39,7 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
 typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t WrappingShorts __attribute__((vector_size(kLanes * 4)));
 typedef int8_t SignedBytes __attribute__((vector_size(kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
@@ -307,6 +308,18 @@ ALWAYS_INLINE Words spread(Words x, unsigned marks) {
   x = (Words)look_up(Table{{(Floats)x}}, ranks & 7);
 #endif
   return x & (Words)((Ints)(ranks << 28) >> 31);
+#endif
+}
+
+// Adds to each lane the two products of its 16-bit halves.
+ALWAYS_INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512F__)
+  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  const auto low = [](Ints x) { return (Ints)((Words)x << 16) >> 16; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
 #endif
 }
 

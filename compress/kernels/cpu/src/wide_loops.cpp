@@ -19,8 +19,6 @@ extern const WideLoops ISA;
 #if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
 namespace {
 
-typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
-
 constexpr int kQuads = kMaxSegment / 4, kQuadBytes = 4 * kPanelRows;
 constexpr int kTileTokens = kRegisters == 32 ? 8 : 4, kTileVectors = 2;
 constexpr int kPrefetchBytes = 2048;

@@ -8,6 +8,7 @@
 #include "../integer_layout.h"
 #include "cache_readers.h"
 #include "elementwise_loops.h"
+#include "nibble_loops.h"
 
 namespace compress::decoder_loops {
 namespace {
@@ -148,12 +149,12 @@ void attend_tile(const Head& head, int64_t position, int count, const float* que
 constexpr int kSpanKeys = 64;
 
 // Lane i of the result is the sum of the lanes of x[i].
-template <int Width = kLanes / 2>
-ALWAYS_INLINE Floats sums_of(Floats* x) {
+template <int Width = kLanes / 2, class Vector>
+ALWAYS_INLINE Vector sums_of(Vector* x) {
   const Ints upper = (lane_numbers() & Width) != 0;
   UNROLL for (int i = 0; i < Width; ++i) {
-    const Floats far = upper ? x[i] : x[i + Width];
-    Floats swapped;
+    const Vector far = upper ? x[i] : x[i + Width];
+    Vector swapped;
     UNROLL for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = far[lane ^ Width];
     x[i] = (upper ? x[i + Width] : x[i]) + swapped;
   }
@@ -207,7 +208,24 @@ ALWAYS_INLINE void apply_scales(const Rows& rows, const Span& span, float* x) {
     store(x + i, load<Floats>(x + i) * load_halves(scales + i));
 }
 
-void score_span(const Head& head, const Span& span, const float* query, float* scores) {
+void score_nibbles(const Head& head, const Span& span, const RoundedQuery& query, float* scores) {
+  const NibbleLevels levels(span.keys, head.number);
+  const int width = head.width, count = span.count;
+  const uint8_t* keys = span.keys.codes + span.row * (width / 2);
+  for (int key = 0; key < count; key += kLanes, keys += kLanes * width / 2) {
+    for (int i = 0; i < kLanes * width / 2; i += 64)
+      __builtin_prefetch(keys + kSpanKeys * width / 2 + i, 0, 2);
+    Ints products[kLanes];
+    if (key + kLanes <= count)
+      multiply_nibbles(levels, query, keys, kLanes, width, products);
+    else
+      multiply_nibbles(levels, query, keys, count - key, width, products);
+    store(scores + key, to_floats(sums_of(products) - 128 * query.sum) * query.step);
+  }
+}
+
+void score_span(const Head& head, const Span& span, const float* query,
+                const RoundedQuery& rounded, float* scores) {
   const int width = head.width, count = span.count;
   const Rows& keys = span.keys;
   const auto score_all = [&]<class Reader>(const Reader& read, const uint8_t* rows) {
@@ -228,16 +246,29 @@ void score_span(const Head& head, const Span& span, const float* query, float* s
     if (keys.channel_scales) store(work + i, part * load_halves(keys.channel_scales + at + i));
   }
   if (keys.channel_scales) query = work;
-  with_rows(keys, head.number, span.row, count, width, (uint8_t*)(work + width), score_all);
+  if (has_nibbles(keys, width))
+    score_nibbles(head, span, rounded, scores);
+  else
+    with_rows(keys, head.number, span.row, count, width, (uint8_t*)(work + width), score_all);
   apply_scales(keys, span, scores);
   const float common = sum_of(shift);
   for (int i = 0; i < count; i += kLanes) store(scores + i, load<Floats>(scores + i) + common);
 }
 
-// out = keep * out + the weighted values. It may change the weights.
-void add_span(const Head& head, const Span& span, Floats keep, float* weights, float* out) {
+// out = keep * out + the weighted values, of which nibbles go to `shuffled` instead. That is null
+// if there are no pages. It may change the weights.
+void add_span(const Head& head, const Span& span, Floats keep, float* weights, float* out,
+              float* shuffled) {
   const int width = head.width, count = span.count;
   const Rows& values = span.values;
+  for (int i = 0; shuffled && i < width; i += kLanes)
+    store(shuffled + i, keep * load<Floats>(shuffled + i));
+  if (has_nibbles(values, width) && !values.channel_offsets) {
+    for (int i = 0; i < width; i += kLanes) store(out + i, keep * load<Floats>(out + i));
+    apply_scales(values, span, weights);
+    return add_nibbles<kSpanKeys>({values, head.number}, values.codes + span.row * (width / 2),
+                                  weights, count, width, shuffled);
+  }
   const auto add_all = [&](const auto& read, const uint8_t* rows) {
     int i = 0;
     for (; i + 4 * kLanes <= width; i += 4 * kLanes)
@@ -258,10 +289,17 @@ void attend(const Head& head, int64_t position, const float* query, float* out) 
   if (width % kLanes) return attend_lanes(head, position, 1, query, 0, out, 0);
   Floats peak = splat<Floats>(kHidden), total{};
   memset(out, 0, width * sizeof(float));
+  const bool may_have_nibbles = kLanes == 8 && head.history.count && width % kNibbleColumns == 0;
+  RoundedQuery rounded;
+  alignas(64) float shuffled[kMaxHeadWidth];
+  if (may_have_nibbles) {
+    rounded.round(query, width);
+    memset(shuffled, 0, width * sizeof(float));
+  }
   for_spans(head, position + 1 - head.window, position + 1, kSpanKeys, [&](const Span& span) {
     const Floats before = peak;
     alignas(64) float weights[kSpanKeys];
-    score_span(head, span, query, weights);
+    score_span(head, span, query, rounded, weights);
     for (int key = 0; key < span.count; key += kLanes) {
       const Ints seen = (Ints)lane_numbers() < span.count - key;
       const Floats scores = seen ? capped(head, load<Floats>(weights + key) * head.scale) : kHidden;
@@ -275,8 +313,9 @@ void attend(const Head& head, int64_t position, const float* query, float* out) 
       store(weights + key, weight_of(load<Floats>(weights + key), peak));
       total += load<Floats>(weights + key);
     }
-    add_span(head, span, keep, weights, out);
+    add_span(head, span, keep, weights, out, may_have_nibbles ? shuffled : nullptr);
   });
+  for (int i = 0; may_have_nibbles && i < width; ++i) out[i] += shuffled[place_of(i, kLanes)];
   const float inverse = inverse_total(head, splat<Floats>(sum_of(total)), peak)[0];
   for (int i = 0; i < width; ++i) out[i] *= inverse;
 }
