@@ -103,6 +103,7 @@ def _open_config(location: hub.Location, trust_remote_code: bool) -> Source:
         tokenizer=None,
         location=location.base or location,
         trust_remote_code=trust_remote_code,
+        quant_method=quantization.get("quant_method") if quantization else None,
     )
 
 

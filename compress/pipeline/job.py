@@ -9,11 +9,12 @@ from compress.entropy.codec import check_available
 from compress.errors import CompressError
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.source.config import context_length
+from compress.models.source.decoded import BITNET
 from compress.models.source.kinds import TEXT, continues_text, input_kind
 from compress.models.source.model import Source
 from compress.pipeline.plan.index import ModelIndex, index_model
 from compress.recipe import Recipe, RunOptions, make_recipe
-from compress.recipe.flags import without_data
+from compress.recipe.flags import for_ternary_weights, without_data
 
 DEFAULT_CALIBRATION = {"cpu": (64, 512), "cuda": (128, 2048)}  # Samples, and their tokens.
 
@@ -68,6 +69,8 @@ def is_config_only(source: Source) -> bool:
 
 
 def _recipe_for(source: Source, options: RunOptions) -> tuple[Recipe, list[str]]:
+    if source.quant_method == BITNET and source.adapter is None:
+        options = for_ternary_weights(options)
     if options.calib is not None or continues_text(source.model):
         return make_recipe(options), []
     data_free = without_data(options)

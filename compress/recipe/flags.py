@@ -26,6 +26,7 @@ LARGEST_FILE = 1 << 24
 BAD = "bad option"
 USUAL_SCHEME = "W4A16"
 SAFE_SCHEME = "W8A16"
+TERNARY = "TERNARY"
 
 S = TypeVar("S", bound=Section)
 
@@ -67,6 +68,16 @@ def without_data(options: RunOptions) -> RunOptions:
     if options.scheme is None and any(s.scheme == USUAL_SCHEME and not s.needs_data for s in steps):
         options = replace(options, scheme=SAFE_SCHEME)
     return options
+
+
+def for_ternary_weights(options: RunOptions) -> RunOptions:
+    """Where the options leave the scheme open, weights that are ternary are stored as they are."""
+    others = options.recipe, options.effort, options.prune, options.decompose, options.export_to
+    if any(others) or _goal(options) or _quantizing(options).keys() - {"scheme"}:
+        return options
+    if (options.scheme or ("" if options.entropy else TERNARY)).upper() != TERNARY:
+        return options
+    return replace(options, scheme=TERNARY, group_size=-1, effort="fast")
 
 
 def _from_flags(options: RunOptions, settings: dict[str, Any]) -> Recipe:

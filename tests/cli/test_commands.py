@@ -53,7 +53,7 @@ def test_bench_times_both_models(cli, checkpoint):
         ("run ./none -o OUT", "does not exist"),
         ("run CHECKPOINT -o OUT", "already quantized"),
         ("inspect SOURCE", "not written by compress"),
-        ("export CHECKPOINT --format onnx -o OUT", "Choose from dense"),
+        ("export CHECKPOINT --format tflite -o OUT", "Choose from dense"),
         ("export CHECKPOINT --format dense -o SOURCE", "other files"),
         ("bench CHECKPOINT --prompt-tokens 600", "context"),
         ("generate CHECKPOINT " + "a" * 600, "context"),

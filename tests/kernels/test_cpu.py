@@ -50,6 +50,8 @@ def test_products_match_the_reference(isa, scheme, rows, columns, group_size, to
             transform = weight.format.transform(weight.tensors)
             seen, met = transform.apply(x), transform.dual.apply(decoded)
         bound = seen.abs().amax(1, keepdim=True) / 254 * met.abs().sum(1) + 1e-4
+        if "tables" in weight.tensors:  # And so is each entry of a codebook.
+            bound += seen.abs().sum(1, keepdim=True) * weight.tensors["tables"].abs().amax(1) / 254
         assert ((found - expected).abs() <= bound).all()
     assert same_tensors(kernel.stored(), weight)
     torch.testing.assert_close(kernel.lookup(torch.tensor([rows - 1, 0])), decoded[[-1, 0]])

@@ -181,6 +181,25 @@ def test_mxfp4_experts_are_decoded_as_transformers_decodes_them(tmp_path):
     assert torch.equal(load_any(hub.locate(folder)).get_parameter(name), expected)
 
 
+@pytest.mark.parametrize(
+    ("linear_class", "scale"), [("bitlinear", 16.0), ("autobitlinear", 1 / 16)]
+)
+def test_a_bitnet_is_stored_exactly_as_ternary(linear_class, scale, tmp_path, out):
+    from transformers.integrations.bitnet import pack_weights
+
+    model = tiny.model(dtype=torch.bfloat16, tie_word_embeddings=False)
+    folder, tensors = tiny.save(tmp_path / "source", model), model.state_dict()
+    digits = {n: torch.randint(-1, 2, t.shape) for n, t in tensors.items() if "_proj" in n}
+    tensors |= {name: pack_weights(each.clone()) for name, each in digits.items()}
+    tensors |= {f"{name}_scale": torch.tensor([scale]) for name in digits}
+    write_quantized(folder, tensors, quant_method="bitnet", linear_class=linear_class)
+    loaded = compress.load(compress.run(folder, out).path)
+    for name, each in digits.items():
+        module = loaded.get_submodule(name.removesuffix(".weight"))
+        assert module.format.kind == "ternary"
+        assert module.dequantize().equal((each / 16).bfloat16())
+
+
 def test_a_quantization_config_inside_text_config_is_read_and_not_passed_on(tmp_path, out):
     folder = tiny.save(tmp_path / "source", tiny.with_tower())
     name = "model.language_model.layers.0.mlp.up_proj.weight"

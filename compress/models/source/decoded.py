@@ -1,4 +1,4 @@
-"""Sources stored in FP8, in MXFP4 or as compressed-tensors, read as the weights they stand for."""
+"""FP8, MXFP4, BitNet and compressed-tensors sources, read as the weights that they stand for."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,8 @@ from compress.models.source.shards import Shards
 
 # To load one of these, transformers would need a GPU, or kernels from the Hub.
 DECODED_AT_LOAD = ("fp8", "fbgemm_fp8", "mxfp4")
-METHODS = (*DECODED_AT_LOAD, "compressed-tensors")
+BITNET = "bitnet"
+METHODS = (*DECODED_AT_LOAD, "compressed-tensors", BITNET)
 # A quantized tensor is stored as several, each under its name followed by one of these.
 CODES = ("", "_packed", "_blocks")
 SCALES = ("_scale", "_scale_inv", "_scales")
@@ -34,7 +35,9 @@ def can_decode(stored: Mapping[str, Any]) -> bool:
     is_sparse = (stored.get("sparsity_config") or {}).get("format", "dense") != "dense"
     types = {(g.get("weights") or {}).get("type", "int") for g in groups if isinstance(g, Mapping)}
     is_plain = not is_sparse and not stored.get("transform_config") and types <= {"int", "float"}
-    return stored.get("quant_method") in METHODS and is_plain
+    # These BitNets round their weights as they run, or have a norm inside each projection.
+    is_unfinished = stored.get("quantization_mode") == "online" or stored.get("use_rms_norm")
+    return stored.get("quant_method") in METHODS and is_plain and not is_unfinished
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,13 @@ class DecodedShards(Shards):
         files: The tensors as they are stored.
         suffixes: For each quantized tensor, what its stored parts add to its name.
         block: The rows and columns that share a scale, or zeros if the config doesn't say.
+        bitnet_class: For a BitNet, the class of its projections.
     """
 
     files: Shards = field(kw_only=True)
     suffixes: dict[str, list[str]] = field(kw_only=True)
     block: tuple[int, int] = field(kw_only=True)
+    bitnet_class: str | None = field(kw_only=True)
 
     @staticmethod
     def over(files: Shards, config: Mapping[str, Any], dtype: torch.dtype) -> "DecodedShards":
@@ -59,15 +64,22 @@ class DecodedShards(Shards):
         rows, columns = next(filter(None, [config.get("weight_block_size"), *blocks]), (0, 0))
         specs = {name: spec for name, spec in files.specs.items() if not name.endswith(DROPPED)}
         scaled = [n.removesuffix(end) for n in specs for end in SCALES if n.endswith(end)]
+        is_bitnet = config.get("quant_method") == BITNET
         suffixes = {}
         for name in scaled:
             codes = next((specs[name + end] for end in CODES if name + end in specs), None)
             if codes is None or not (codes.dtype in CODE_DTYPES or name.endswith(".weight")):
                 continue
             suffixes[name] = [end for end in SUFFIXES if specs.pop(name + end, None)]
-            specs[name] = TensorSpec(codes.shape, dtype)
+            shape = (4 * codes.shape[0], *codes.shape[1:]) if is_bitnet else codes.shape
+            specs[name] = TensorSpec(shape, dtype)
         return DecodedShards(
-            specs, files.paths, files=files, suffixes=suffixes, block=(rows, columns)
+            specs,
+            files.paths,
+            files=files,
+            suffixes=suffixes,
+            block=(rows, columns),
+            bitnet_class=config.get("linear_class", "bitlinear") if is_bitnet else None,
         )
 
     def read(self, names: Iterable[str], backend: str = "pread") -> Tensors:
@@ -77,12 +89,21 @@ class DecodedShards(Shards):
             stored = self.files.read(name + suffix for suffix in self.suffixes[name])
             parts = {key.removeprefix(name): tensor for key, tensor in stored.items()}
             try:
+                if self.bitnet_class:
+                    parts = _from_bitnet(parts, self.bitnet_class)
                 tensors[name] = _decode(parts, self.block, self.specs[name].dtype)
             except (IndexError, KeyError, RuntimeError, ValueError) as error:
                 raise CompressError(
                     f"{name} is quantized in a way that can't be read: start from the original"
                 ) from error
         return tensors
+
+
+def _from_bitnet(parts: Tensors, linear_class: str) -> Tensors:
+    """A byte has a digit from each quarter of the rows. One class divides by its scale."""
+    digits = torch.cat([parts[""] >> shift & 3 for shift in (0, 2, 4, 6)])
+    scale = parts["_scale"].float()
+    return {"": digits.float() - 1, "_scale": 1 / scale if linear_class == "bitlinear" else scale}
 
 
 def _decode(parts: Tensors, block: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:

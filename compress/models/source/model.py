@@ -37,6 +37,7 @@ class Source:
         tokenizer_given: Whether the tokenizer came from the caller, and not from a folder.
         generation_config: That of a model in memory.
         config_changes: The entries in which `config` differs from the folder's config.json.
+        quant_method: How the folder's weights are quantized, if they are.
         fetch: Opens the source again with its weights, if they are still on the Hub.
     """
 
@@ -51,6 +52,7 @@ class Source:
     tokenizer_given: bool = True
     generation_config: GenerationConfig | None = None
     config_changes: dict[str, Any] = field(default_factory=dict)
+    quant_method: str | None = None
     fetch: Callable[[], "Source"] | None = None
 
     def skeleton(self) -> PreTrainedModel:
