@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,10 +23,8 @@ CHANCE = 0.01  # The fraction of runs that boilerplate may explain.
 OPENING = 1 << 20  # Bytes, by which a file is known.
 
 
-def remember_calibration(
-    manifest: Manifest, source: TextSource | None, samples: list[torch.Tensor]
-) -> None:
-    if not samples:
+def remember_calibration(manifest: Manifest, source: TextSource | None, samples: list[Any]) -> None:
+    if not samples or not isinstance(samples[0], torch.Tensor):  # Images are never scored.
         return
     with suppress(OSError, CompressError):  # A read-only cache only costs the warning.
         _note(manifest).parent.mkdir(parents=True, exist_ok=True)

@@ -10,12 +10,14 @@ from transformers import PreTrainedModel
 from compress.display import log
 from compress.errors import CompressError
 from compress.eval.labels import class_numbers
-from compress.models.blockwise.activations import LABEL, tensors_of
+from compress.models.blockwise.activations import LABEL, is_pictured, tensors_of
 from compress.models.source.kinds import continues_text
 from compress.models.source.model import Source
+from compress.models.source.tokenizer import load_processor
 from compress.recipe import Recipe
 from compress.text.documents import TextSource, documents
 from compress.text.inputs import Example, calibration_inputs, preprocessor
+from compress.text.pictured import has_images, pictured_samples
 from compress.text.samples import draw_samples
 
 
@@ -37,7 +39,7 @@ class CalibrationData:
     def split(samples: list[Any], recipe: Recipe) -> "CalibrationData":
         """If there are fewer samples than were asked for, as large a fraction is held out."""
         wanted = (recipe.calibration.samples or 0) + recipe.held_out
-        if samples and isinstance(samples[0], dict):
+        if samples and isinstance(samples[0], dict) and not is_pictured(samples[0]):
             wanted = _count_within(samples, wanted, recipe.calibration.seq_len or 1)
         fresh = samples[wanted:] if recipe.fresh else []
         samples = samples[: len(samples) - len(fresh)]
@@ -80,6 +82,9 @@ def read_samples(
         )
         return _labelled(examples, model) if recipe.recovery else [each.inputs for each in examples]
 
+    if getattr(source.config, "vision_config", None) and has_images(calib, column):
+        return _with_images(calib, column, source, recipe)
+
     samples += recipe.held_out
     texts = documents(calib, tokenizer, column=column)
     drawn = draw_samples(texts, tokenizer, samples + recipe.fresh, seq_len, recipe.seed)
@@ -91,6 +96,22 @@ def read_samples(
     if len(ids) < samples * seq_len:
         log.warning("The text has %d tokens, of the %d asked for.", len(ids), samples * seq_len)
     return drawn
+
+
+def _with_images(
+    calib: TextSource, column: str | None, source: Source, recipe: Recipe
+) -> list[Any]:
+    needs_text = recipe.needs_sensitivity or recipe.structured_pruning or recipe.calibrates_cache
+    if needs_text or recipe.held_out:
+        raise CompressError(
+            "images calibrate schemes and sparsity, but no target, pruning of shapes, "
+            "distillation or KV cache: give --calib text for those"
+        )
+    processor = source.tokenizer
+    if not hasattr(processor, "image_processor"):
+        processor = load_processor(source.folders[::-1], source.trust_remote_code)
+    sizes = recipe.calibration.samples or 1, recipe.calibration.seq_len or 1
+    return pictured_samples(calib, processor, *sizes, recipe.seed, column)
 
 
 def _labelled(examples: list[Example], model: PreTrainedModel) -> list[Any]:

@@ -17,6 +17,7 @@ from compress.display import log
 from compress.errors import CompressError, unknown
 from compress.eval.subjects import open_subject
 from compress.exporters import EXPORTERS, Exporter
+from compress.models.blockwise.activations import tensors_of
 from compress.models.device import choose_device, naming_lack_of_memory
 from compress.models.source import hub
 from compress.models.source.kinds import continues_text
@@ -239,7 +240,9 @@ def _identity(plans: Mapping[str, Plan], samples: list[Any]) -> str:
     commit = source.location and not source.adapter and source.location.commit
     weights = commit or source.weights.fingerprint()
     options = recipe.export_to, recipe.calibration, recipe.seed, recipe.ignore, recipe.needs_data
-    return digest(weights, options, [sample.tolist() for sample in samples])
+    return digest(
+        weights, options, [t.tolist() for each in samples for t in tensors_of(each).values()]
+    )
 
 
 def _work_folder(destination: Output, identity: str) -> Path:

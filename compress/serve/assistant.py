@@ -17,6 +17,7 @@ from compress.models.device import choose_device
 from compress.models.source import hub
 from compress.models.source.config import longest_prompt
 from compress.models.source.kinds import continues_text, no_language_model
+from compress.models.source.tokenizer import load_processor
 from compress.runtime.batch import Backend
 from compress.runtime.drafters import DraftHead, DraftModel
 from compress.runtime.hf import accelerate_generate, engine_of
@@ -26,7 +27,7 @@ from compress.runtime.speculative import Speculation
 from compress.runtime.with_media import backend_with_media
 from compress.serve.detokenize import Detokenizer
 from compress.serve.parsing import Delta
-from compress.serve.prompts import Prompter, load_processor
+from compress.serve.prompts import Prompter
 from compress.serve.reply import Listener, Order, Reply, ReplySampler
 from compress.serve.tokens import check_ids
 

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
-from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from compress.errors import CompressError, first_line
 from compress.models.source.chat import DEFAULT, ChatSettings
-from compress.models.source.config import needs_library
 from compress.serve.conversation import ChatTemplate, Conversation, Image
 from compress.serve.images import decode_images
 from compress.serve.parsing import ReplyParser
@@ -152,18 +150,3 @@ class Prompter:
         ids: torch.Tensor = inputs.pop("input_ids")
         self._media.update({id(x): x for x in inputs.values() if isinstance(x, torch.Tensor)})
         return ids[0].tolist(), inputs
-
-
-def load_processor(folders: list[Path], trust_remote_code: bool) -> Any:
-    """The processor of a vision-language model, from the last of these folders that has one."""
-    found = [folder for folder in folders if any(folder.glob("*processor_config.json"))]
-    if not found:
-        raise CompressError("the model has no processor: copy the original's files into it")
-    try:
-        return AutoProcessor.from_pretrained(found[-1], trust_remote_code=trust_remote_code)
-    except ImportError as error:
-        raise needs_library(error) from error
-    except (OSError, ValueError) as error:
-        raise CompressError(
-            f"the model's processor can't be loaded: {first_line(error)}"
-        ) from error

@@ -20,7 +20,7 @@ SUFFIXES = {
     AUDIO: (".wav", ".flac", ".ogg", ".mp3"),
 }
 COLUMNS = {IMAGES: ("image", "img"), AUDIO: ("audio",)}
-TRANSCRIPTS = ("transcript", "transcription", "text", "sentence")
+TRANSCRIPTS = ("transcript", "transcription", "text", "sentence", "caption")
 TABLES = ("metadata.csv", "metadata.jsonl")  # Beside the files, as in the folders of `datasets`.
 
 

@@ -8,6 +8,8 @@ from generating import assert_same, both, by_modules
 
 import compress
 from compress.arch.families.registry import WITH_TOWERS
+from compress.models.trace.block_call import Recorder
+from compress.models.trace.structure import find_structure
 from compress.runtime.hf import accelerate_generate, engine_of, why_not_native
 from compress.runtime.scheduler import Request, Scheduler
 from compress.runtime.with_media import backend_with_media
@@ -83,6 +85,19 @@ def model_and_prompt(case):
 
 def test_every_listed_model_is_among_the_cases():
     assert {case.split()[0] for case in CASES} == WITH_TOWERS
+
+
+@pytest.mark.parametrize("case", ["qwen3_vl", "qwen3_5", "gemma3"])
+@torch.no_grad()
+def test_recorded_blocks_give_what_the_model_gives_for_an_image(case):
+    model, ids, media = model_and_prompt(case)
+    names, batch = find_structure(model).blocks, {"input_ids": ids} | media
+    record = Recorder(model, names)
+    hidden, calls = record(batch)
+    for name, call in zip(names, calls, strict=True):
+        hidden = call(model.get_submodule(name), hidden)
+    found = model.lm_head(record.input_of("lm_head", batch, hidden))
+    assert tiny.relative_error(found, model(**batch).logits[0]) < 1e-4
 
 
 @pytest.mark.parametrize("case", CASES)

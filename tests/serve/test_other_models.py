@@ -41,32 +41,9 @@ def about(url, text="What is it?"):
 
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
-    """A client, the model and the processor of a LLaVA whose template takes only lists."""
-    folder, tokenizer = tmp_path_factory.mktemp("llava"), copy.deepcopy(tiny.tokenizer())
-    tokenizer.add_tokens(["<image>"], special_tokens=True)
-    tokenizer.chat_template = None
-    template = (
-        "{% for m in messages %}{% for part in m.content %}"
-        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}:"
-    )
-    sides = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
-    processor = transformers.LlavaProcessor(
-        transformers.CLIPImageProcessor(**sides),
-        tokenizer,
-        patch_size=8,
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-        chat_template=template,
-    )
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **SMALL),
-        text_config=tiny.model().config,
-        image_token_index=258,
-        vision_feature_layer=-1,
-    )
-    torch.manual_seed(0)
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder / "in")
-    processor.save_pretrained(folder / "in")
+    """A client, the model and the processor of a LLaVA."""
+    folder = tmp_path_factory.mktemp("llava")
+    processor = tiny.save_llava(folder / "in")
     out = compress.run(folder / "in", folder / "out", effort="fast").path
     with served(out) as client:
         yield client, compress.load(out), processor

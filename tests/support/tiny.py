@@ -1,5 +1,6 @@
 """Tiny random models, a tokenizer and some text."""
 
+import copy
 import random
 from functools import cache
 
@@ -158,6 +159,38 @@ def save(folder, made=None):
     (model() if made is None else made).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_llava(folder):
+    """Saves one whose template takes only lists, and returns its processor."""
+    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2, "initializer_range": 0.3}
+    words = copy.deepcopy(tokenizer())
+    words.add_tokens(["<image>"], special_tokens=True)
+    words.chat_template = None
+    template = (
+        "{% for m in messages %}{% for part in m.content %}"
+        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}:"
+    )
+    sides = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(**sides),
+        words,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=template,
+    )
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **tower),
+        text_config=model().config,
+        image_token_index=258,
+        vision_feature_layer=-1,
+    )
+    torch.manual_seed(0)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return processor
 
 
 def texts(count=16, length=200, seed=0):

@@ -27,8 +27,15 @@ def tensors_of(sample: Sample) -> dict[str, torch.Tensor]:
     return sample if isinstance(sample, dict) else {"input_ids": sample}
 
 
+def is_pictured(sample: Sample) -> bool:
+    """Whether it is a text with an image. Each such sample is a batch of its own."""
+    return tensors_of(sample).keys() >= {"input_ids", "pixel_values"}
+
+
 def in_batches(samples: Sequence[Sample]) -> list[Any]:
     """Collates samples into batches. Only those of one shape share one, so nothing is padded."""
+    if samples and is_pictured(samples[0]):
+        return [each | {"input_ids": each["input_ids"][None]} for each in map(tensors_of, samples)]
     batches = []
     for _, group in groupby(samples, key=lambda s: [t.shape for t in tensors_of(s).values()]):
         alike = list(group)

@@ -3,27 +3,34 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from compress.formats import Weight
 from compress.models.blockwise.activations import Activations
 from compress.models.blockwise.feed import Feed, HeadInputs
 from compress.models.blockwise.model import BlockwiseModel
-from compress.models.trace.block_call import Call, Recorder
+from compress.models.trace.block_call import Batch, Call, Recorder
 
 
 def enter_blocks(
-    record: Recorder, batches: list[torch.Tensor], device: torch.device, *stores: Activations
+    record: Recorder, batches: list[Any], device: torch.device, *stores: Activations
 ) -> list[list[Call]]:
     """Puts the first block's inputs into `stores`, and returns the calls by batch and block."""
     calls = []
     for index, batch in enumerate(batches):
-        hidden, by_block = record(batch.to(device))
+        hidden, by_block = record(_on(device, batch))
         calls.append(by_block)
         for store in stores:
             store[index] = hidden
     return calls
+
+
+def _on(device: torch.device, batch: Batch) -> Batch:
+    moved: Batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+    return moved
 
 
 class ChainFeed(Feed):
@@ -61,7 +68,7 @@ class ChainFeed(Feed):
         record = self.model.recorder()
         last = self.inputs[len(blocks)]
         for index, batch in enumerate(self.batches):
-            ids = batch.to(self.model.device)
+            ids = _on(self.model.device, batch)
             x = record.input_of(head, ids, last.compressed[index])
             yield x, record.input_of(head, ids, last.original[index]) - x if with_error else None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from compress.errors import CompressError, first_line
 
 T = TypeVar("T")
+Batch = torch.Tensor | dict[str, torch.Tensor]  # Token ids, or those with an image's inputs.
 
 # What a model's own code raises when it is run in a way that it doesn't expect.
 FAILURES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -44,13 +45,15 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     name: str | None = None  # Of the hidden states, if they don't come first.
+    added: torch.Tensor | None = None  # To its output, as Qwen3-VL adds an image's features.
 
     def __call__(self, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
         if self.name is None:
             output = block(hidden, *self.args, **self.kwargs)
         else:
             output = block(**self.kwargs, **{self.name: hidden})
-        return output if isinstance(output, torch.Tensor) else output[0]
+        hidden = output if isinstance(output, torch.Tensor) else output[0]
+        return hidden if self.added is None else hidden + self.added
 
 
 class Recorder:
@@ -64,11 +67,11 @@ class Recorder:
         self._blocks = [model.get_submodule(name) for name in blocks]
         self._seen: list[torch.Tensor] = []
 
-    def __call__(self, ids: torch.Tensor) -> tuple[torch.Tensor, list[Call]]:
+    def __call__(self, ids: Batch) -> tuple[torch.Tensor, list[Call]]:
         """The first block's hidden states, and every block's Call."""
         return self._trying(partial(self._record, ids))
 
-    def input_of(self, name: str, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    def input_of(self, name: str, ids: Batch, hidden: torch.Tensor) -> torch.Tensor:
         """What a module after the blocks gets, as [tokens, columns], if they give `hidden`."""
         seen = []
 
@@ -81,8 +84,8 @@ class Recorder:
             forwards: dict[nn.Module, Callable[..., Any]] = {self._model.get_submodule(name): take}
             forwards |= dict.fromkeys(self._blocks, lambda *args, **kwargs: output)
             with patched(forwards), suppress(StopForward):
-                self._model(input_ids=ids, use_cache=False)
-            if seen[-1].shape[0] != ids.numel():
+                self._model(**_by_name(ids), use_cache=False)
+            if seen[-1].shape[0] != _by_name(ids)["input_ids"].numel():
                 raise ValueError("its head does not get every token")
             return seen[-1]
 
@@ -114,7 +117,7 @@ class Recorder:
             f"({first_line(failures[0])}): this architecture is not supported"
         ) from failures[0]
 
-    def _record(self, ids: torch.Tensor, outputs: int) -> tuple[torch.Tensor, list[Call]]:
+    def _record(self, ids: Batch, outputs: int) -> tuple[torch.Tensor, list[Call]]:
         states: list[torch.Tensor] = []
         calls: list[Call] = []
         shared: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -125,9 +128,13 @@ class Recorder:
             return shared[id(tensor)][1]
 
         def record(index: int, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if index != len(calls) or (states and not hidden_states.equal(states[0])):
+            has_changed = bool(states) and not hidden_states.equal(states[-1])
+            if index != len(calls) or (has_changed and isinstance(ids, torch.Tensor)):
                 raise ValueError("its blocks don't simply follow each other")
-            states.append(hidden_states)
+            if has_changed:
+                calls[-1] = replace(calls[-1], added=hidden_states - states[-1])
+            if has_changed or not states:
+                states.append(hidden_states.clone())
             calls.append(Call(*tree_map_only(torch.Tensor, share, (args, kwargs))))
             if len(calls) == len(self._blocks):
                 raise StopForward
@@ -135,7 +142,7 @@ class Recorder:
 
         recorders = {block: partial(record, index) for index, block in enumerate(self._blocks)}
         with patched(recorders), suppress(StopForward):
-            self._model(input_ids=ids, use_cache=False)
+            self._model(**_by_name(ids), use_cache=False)
         if len(calls) != len(self._blocks):
             raise ValueError("it doesn't call all of its blocks")
         return states[0], calls
@@ -147,6 +154,10 @@ class Recorder:
                 return seen
         self._seen.append(tensor)
         return tensor
+
+
+def _by_name(batch: Batch) -> dict[str, torch.Tensor]:
+    return batch if isinstance(batch, dict) else {"input_ids": batch}
 
 
 def _as_output(hidden: torch.Tensor, outputs: int) -> Any:
