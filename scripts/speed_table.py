@@ -185,7 +185,7 @@ def _reply_rate(assistant: Assistant, text: str) -> list[float]:
     times: list[float] = []
     order = Order(prompt, Sampling(REPLY_TOKENS, temperature=0))
     reply = assistant.reply(order, lambda _: times.append(time.perf_counter()))
-    return [(len(reply.tokens) - 1) / (times[-1] - times[0])]
+    return [(reply.tokens - 1) / (times[-1] - times[0])]
 
 
 def _seconds_to_output(*words: object) -> list[float]:

@@ -1,5 +1,6 @@
 """The command line. Each command parses, calls the API and prints."""
 
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -41,6 +42,8 @@ def _without_a_command(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # The process is ours, so what has been imported stays until its end.
+        gc.freeze()
     handler = logging.StreamHandler(sys.stderr)
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 import fsspec
-from bs4 import UnicodeDammit
 from fsspec.utils import infer_compression
 
 from compress.display import log, size
@@ -95,6 +94,8 @@ def files_in(folder: Path, split: str) -> list[Path]:
 
 @contextmanager
 def _open_text(path: Path) -> Iterator[TextIO]:
+    from bs4 import UnicodeDammit  # Most commands read no text, and it is slow to import.
+
     with _open_bytes(path) as raw:
         sample = raw.read(ENCODING_SAMPLE)
         if len(sample) == ENCODING_SAMPLE:  # It must not end within a character.

@@ -79,12 +79,12 @@ def test_the_kernel_is_the_reference(spec, isa, monkeypatch):
         assert tiny.relative_error(found, expected) < 1e-3
 
 
-@pytest.mark.parametrize("width", [64, 128])
-def test_four_bit_rows_of_whole_vectors_are_read_as_the_reference_reads_them(width, isa):
+@pytest.mark.parametrize(("width", "tokens"), [(64, 1), (128, 1), (64, 20)])
+def test_four_bit_rows_of_whole_vectors_are_read_as_the_reference_reads_them(width, tokens, isa):
     draw = torch.Generator().manual_seed(0)
     rows, quantizer = torch.randn(2, 2, 203, width, generator=draw).half(), Int4()
-    exact, pages = rows.new_zeros(2, 2, 1, width), new_pages(rows, 0, quantizer, {})
-    q, k, v = 3 * torch.randn(3, 1, 2, width, generator=draw)
+    exact, pages = rows.new_zeros(2, 2, tokens, width), new_pages(rows, 0, quantizer, {})
+    q, k, v = 3 * torch.randn(3, tokens, 2, width, generator=draw)
     found, expected = (
         kernel(Store(exact.clone(), pages, 203))(q, k / 9, v, 203, Scoring(width**-0.5))
         for kernel in (NativeAttention, Attention)

@@ -77,7 +77,7 @@ ALWAYS_INLINE Words follow_path(Words codes, int quad, Path& path) {
     typedef int8_t Each __attribute__((vector_size(kLanes * 4)));
     const auto even = (Each)look_up_wide<1 << Bits>(kTrellis.by_parity[Bits][0], upper);
     const auto odd = (Each)look_up_wide<1 << Bits>(kTrellis.by_parity[Bits][1], upper);
-    return (Words)(even ^ ((even ^ odd) & -(Each)parity));
+    return (Words)((Each)(parity << 7) < 0 ? odd : even);
   }
   return look_up_wide<2 << Bits>(kTrellis.levels[Bits], (upper + upper) | parity);
 }

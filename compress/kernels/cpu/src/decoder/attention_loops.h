@@ -8,7 +8,6 @@
 #include "../integer_layout.h"
 #include "cache_readers.h"
 #include "elementwise_loops.h"
-#include "nibble_loops.h"
 
 namespace compress::decoder_loops {
 namespace {
@@ -31,6 +30,15 @@ struct Span {
   const Rows &keys, &values;
   int64_t row, position;  // Of the first. Packed rows have negative positions.
   int count;
+  const Page* next;  // The page after theirs, if there is one.
+  int64_t at;        // The head's rows before them in their own page.
+
+  // The same place in the next page. Reading takes long enough for it to arrive.
+  ALWAYS_INLINE const uint8_t* ahead(Rows Page::*side, int head, const uint8_t* otherwise) const {
+    if (!next) return otherwise;
+    const Rows& rows = next->*side;
+    return rows.codes + smaller(next->starts[head] + at, next->starts[head + 1]) * rows.row_bytes;
+  }
 };
 
 // Pages lie apart, so the hardware can't guess what comes next.
@@ -40,7 +48,8 @@ ALWAYS_INLINE void prefetch_start(const Head& head, const Page& page, int rows) 
   };
   const int64_t start = page.starts[head.number];
   for (const Rows* side : {&page.keys, &page.values}) {
-    prefetch(side->codes + start * side->row_bytes, rows * side->row_bytes);
+    if (!has_nibbles(*side, head.width))
+      prefetch(side->codes + start * side->row_bytes, rows * side->row_bytes);
     if (side->scales) prefetch(side->scales + start * side->groups, 4 * rows);
     if (side->channel_offsets)
       prefetch(side->channel_offsets + head.number * head.width, 2 * head.width);
@@ -61,9 +70,11 @@ ALWAYS_INLINE void for_spans(const Head& head, int64_t from, int64_t end, int si
     const int64_t start = packed ? page.starts[head.number] : 0;
     const int64_t count = packed ? page.starts[head.number + 1] - start : end;
     const int64_t position = page.first - head.history.tokens;
-    if (index + 1 < head.history.count) prefetch_start(head, *head.history.pages[index + 1], size);
+    const Page* next = index + 1 < head.history.count ? head.history.pages[index + 1] : nullptr;
+    if (next) prefetch_start(head, *next, size);
     for (int64_t at = from > position ? from - position : 0; at < count; at += size)
-      body(Span{page.keys, page.values, start + at, position + at, int(smaller(size, count - at))});
+      body(Span{page.keys, page.values, start + at, position + at, int(smaller(size, count - at)),
+                next, at});
   }
 }
 
@@ -212,9 +223,9 @@ void score_nibbles(const Head& head, const Span& span, const RoundedQuery& query
   const NibbleLevels levels(span.keys, head.number);
   const int width = head.width, count = span.count;
   const uint8_t* keys = span.keys.codes + span.row * (width / 2);
+  const uint8_t* ahead = span.ahead(&Page::keys, head.number, keys);
   for (int key = 0; key < count; key += kLanes, keys += kLanes * width / 2) {
-    for (int i = 0; i < kLanes * width / 2; i += 64)
-      __builtin_prefetch(keys + kSpanKeys * width / 2 + i, 0, 2);
+    for (int i = 0; i < kLanes * width / 2; i += 64, ahead += 64) __builtin_prefetch(ahead, 0, 2);
     Ints products[kLanes];
     if (key + kLanes <= count)
       multiply_nibbles(levels, query, keys, kLanes, width, products);
@@ -266,8 +277,10 @@ void add_span(const Head& head, const Span& span, Floats keep, float* weights, f
   if (has_nibbles(values, width) && !values.channel_offsets) {
     for (int i = 0; i < width; i += kLanes) store(out + i, keep * load<Floats>(out + i));
     apply_scales(values, span, weights);
-    return add_nibbles<kSpanKeys>({values, head.number}, values.codes + span.row * (width / 2),
-                                  weights, count, width, shuffled);
+    const uint8_t* codes = values.codes + span.row * (width / 2);
+    const uint8_t* ahead = span.ahead(&Page::values, head.number, codes);
+    return add_nibbles<kSpanKeys>({values, head.number}, codes, ahead, weights, count, width,
+                                  shuffled);
   }
   const auto add_all = [&](const auto& read, const uint8_t* rows) {
     int i = 0;

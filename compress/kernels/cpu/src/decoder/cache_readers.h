@@ -3,6 +3,7 @@
 
 #include "../simd.h"
 #include "cache_layout.h"
+#include "nibble_loops.h"
 
 namespace compress::decoder_loops {
 namespace {
@@ -162,6 +163,7 @@ void scale_channels(const Rows& rows, int head, int count, int width, float* out
 
 // Gives out[count, width], and may write a vector more. Only exact rows can have any width.
 void widen_rows(const Rows& rows, int head, int64_t first, int count, int width, float* out) {
+  if (has_nibbles(rows, width)) return widen_nibbles(rows, head, first, count, width, out);
   const uint8_t* codes = rows.codes + first * rows.row_bytes;
   if (rows.type == CacheType::sparse)
     for (int row = 0; row < count; ++row)

@@ -1,5 +1,5 @@
-// One query's attention to 4-bit rows in 16-bit integers, where vectors are too short for a table
-// of floats. Widening each level to a float would take longer than reading a 16-bit cache does.
+// 4-bit rows, where vectors are too short for a table of floats. A lone query meets them in 16-bit
+// integers, since widening each level to a float would take longer than reading a 16-bit cache.
 //
 // The query and the softmax's weights are rounded to 14 and 15 bits. A 16-bit lane has four codes,
 // so both the query and the sums of values are kept in the order of those: see `place_of`.
@@ -44,6 +44,30 @@ class NibbleLevels {
   uint8_t table_[16];
 };
 
+// Gives out[count, width] in one pass, for a tile of queries.
+ALWAYS_INLINE void widen_nibbles(const Rows& rows, int head, int64_t first, int count, int width,
+                                 float* out) {
+  uint8_t table[16];
+  memcpy(table, rows.byte_levels + 16 * head, sizeof table);
+  constexpr int kRun = sizeof(Words);
+  for (int i = 0; i < width; i += kRun) {
+    Floats offsets[4] = {};
+    for (int v = 0; rows.channel_offsets && v < 4; ++v)
+      offsets[v] = load_halves(rows.channel_offsets + head * width + i + v * kLanes);
+    for (int row = 0; row < count; ++row) {
+      const Floats scale = rows.scales ? splat_half(rows.scales + first + row) : splat<Floats>(1.0f);
+      const uint8_t* codes = rows.codes + ((first + row) * width + i) / 2;
+      UNROLL for (int v = 0; v < 4; ++v) {
+        // Each lane's code goes to its top byte, whose level then keeps its sign in the shift.
+        const Words nibbles = splat<Words>(load<uint32_t>(codes + v * kLanes / 2));
+        const Words top = nibbles << (28 - 4 * (lane_numbers() % 8)) >> 4 & 0x0F000000u;
+        const Ints levels = (Ints)look_up_bytes(table, top) >> 24;
+        store(out + row * width + i + v * kLanes, to_floats(levels) * scale + offsets[v]);
+      }
+    }
+  }
+}
+
 struct RoundedQuery {
   alignas(64) int16_t values[kMaxHeadWidth];
   float step;
@@ -79,8 +103,8 @@ ALWAYS_INLINE void multiply_nibbles(const NibbleLevels& levels, const RoundedQue
 
 // sums += the levels of `count` rows, times their weights. Whole vectors of weights are read.
 template <int MostRows>
-void add_nibbles(const NibbleLevels levels, const uint8_t* values, const float* weights, int count,
-                 int width, float* sums) {
+void add_nibbles(const NibbleLevels levels, const uint8_t* values, const uint8_t* ahead,
+                 const float* weights, int count, int width, float* sums) {
   Floats peak{}, poison{};
   for (int key = 0; key < count; key += kLanes) {
     peak = larger(peak, absolute(load<Floats>(weights + key)));
@@ -102,7 +126,7 @@ void add_nibbles(const NibbleLevels levels, const uint8_t* values, const float* 
     for (int key = 0; key < count; key += 2) {  // The weight after the last is zero.
       const uint8_t* first = values + key * row_bytes + i / 2;
       const uint8_t* second = key + 1 < count ? first + row_bytes : first;
-      __builtin_prefetch(values + (MostRows + key) * row_bytes + i, 0, 2);
+      __builtin_prefetch(ahead + key * row_bytes + i, 0, 2);
       const Ints pair = splat<Ints>(load<int32_t>(rounded + key));
       UNROLL for (int half = 0; half < 2; ++half) {
         const int at = half * 2 * kLanes;
