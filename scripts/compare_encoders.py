@@ -71,9 +71,9 @@ def onnx(given: argparse.Namespace) -> Table:
     for scheme in given.schemes.split(","):
         options = {"group_size": 32, "embedding_bits": 4} if scheme.startswith("W4") else {}
         path = checkpoint(given, scheme, scheme=scheme, calib=given.calib, **options)
-        runs[f"Ours, `{scheme}`"] = partial(_states, AutoModel.from_pretrained(path))
-        sizes[f"Ours, `{scheme}`"] = compress.inspect(path).weight_bytes
-        files[f"Our `{scheme}` in ONNX Runtime"] = exported(path)
+        runs[f"Ours, {scheme}"] = partial(_states, AutoModel.from_pretrained(path))
+        sizes[f"Ours, {scheme}"] = compress.inspect(path).weight_bytes
+        files[f"Our {scheme} in ONNX Runtime"] = exported(path)
     runs |= {name: session(file) for name, file in files.items()}
     sizes |= {name: file.stat().st_size for name, file in files.items()}
 
@@ -88,7 +88,7 @@ def onnx(given: argparse.Namespace) -> Table:
         cells.append(
             [name, f"{sizes[name] / 1e6:.1f}", f"{cosine:.5f}", f"{len(rows) / seconds:.1f}"]
         )
-    return Table(["", "MB", "Pooled cosine", "Texts a second"], cells)
+    return Table(["", "MB", "Pooled cosine", "Texts a second"], cells, title=given.model)
 
 
 def _states(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
@@ -176,13 +176,13 @@ def whisper(given: argparse.Namespace) -> Table:
         given = ctranslate2.StorageView.from_array(features.contiguous().numpy())
         return peer.generate(given, [opening], beam_size=1)[0].sequences_ids[0]
 
-    runs = {"Ours, `W8A16`": ours, "CTranslate2's INT8": theirs}
+    runs = {"Ours, W8A16": ours, "CTranslate2's INT8": theirs}
     timed = in_turns(runs, [example.inputs["input_features"] for example in examples])
     cells = [
         [name, str(sum(map(len, tokens))), f"{seconds / len(examples):.2f}"]
         for name, (tokens, seconds) in timed.items()
     ]
-    return Table(["", "Tokens written", "Seconds for a recording"], cells)
+    return Table(["", "Tokens written", "Seconds for a recording"], cells, title=given.model)
 
 
 def pruning(given: argparse.Namespace) -> Table:
@@ -201,7 +201,7 @@ def pruning(given: argparse.Namespace) -> Table:
         ]
         for name, (found, took) in timed.items()
     ]
-    return Table(["`prune_tokens`", "Accuracy", "Speed"], cells)
+    return Table(["Pruned", "Accuracy", "Speed"], cells, title=given.model)
 
 
 def _classes(model: torch.nn.Module, batch: Batch) -> torch.Tensor:

@@ -142,20 +142,21 @@ void IntegerLinear::multiply_stacked(std::span<const IntegerLinear* const> weigh
                                      const Rounding* rounding) {
   const Isa& isa = current_isa();
   const IntegerLayout& shared = weights[0]->layout;
-  const bool is_wide = shared.code() == Code{8} && !(rounding && rounding->residual);
-  const auto multiply_panel =
-      is_wide && isa.wide->multiply_panel ? isa.wide->multiply_panel : isa.multiply_panel;
+  const bool is_wide =
+      isa.wide->multiply_panel && shared.code() == Code{8} && !(rounding && rounding->residual);
   int64_t panels = 0;
   for (const IntegerLinear* weight : weights) panels += weight->layout.panels();
 
   static thread_local Scratch<int8_t> byte_scratch;
   static thread_local Scratch<RoundedSegment> segment_scratch;
   static thread_local Scratch<int32_t> term_scratch;
+  static thread_local Scratch<WideToken> wide_scratch;
   in_passes(tokens, [&](int64_t start, int64_t count) {
     const int64_t plane = shared.segments() * count;
     const RoundedInputs inputs{
         segment_scratch.reserve(2 * plane), byte_scratch.reserve(2 * plane * shared.segment),
         term_scratch.reserve(2 * plane * shared.segment_chunks()), count, plane};
+    WideToken* const wide = is_wide ? wide_scratch.reserve(plane) : nullptr;
     // Eight tokens' segments fill a cache line, so threads don't write to the same one.
     parallel_for(divide_up(count, 8), threads, [&](int64_t task) {
       for (int64_t token = task * 8; token < smaller(task * 8 + 8, count); ++token) {
@@ -165,6 +166,7 @@ void IntegerLinear::multiply_stacked(std::span<const IntegerLinear* const> weigh
                              inputs, token);
         else
           isa.round_token(from, shared, weights[0]->tolerance, inputs, token);
+        if (wide) isa.wide->widen_token(shared, inputs, token, wide);
       }
     });
 
@@ -179,7 +181,11 @@ void IntegerLinear::multiply_stacked(std::span<const IntegerLinear* const> weigh
       const int block = smaller(kBlockTokens, count - first);
       alignas(64) float sums[kBlockTokens * kPanelRows];
       std::fill_n(sums, block * kPanelRows, 0.0f);
-      multiply_panel((*weight)->layout, (*weight)->header_of(row, 0), inputs, first, block, sums);
+      const uint8_t* header = (*weight)->header_of(row, 0);
+      if (wide)
+        isa.wide->multiply_panel((*weight)->layout, header, wide + first, count, block, sums);
+      else
+        isa.multiply_panel((*weight)->layout, header, inputs, first, block, sums);
       const int width = smaller(kPanelRows, (*weight)->rows - row);
       if (!(*weight)->factors_.empty()) {
         float factors[kPanelRows] = {};

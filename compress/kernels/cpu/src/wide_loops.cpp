@@ -36,13 +36,6 @@ struct Quads {
   Shorts even, odd;
 };
 
-// One segment of one token. The sum of a value and a level fits in 16 bits.
-struct alignas(64) WideToken {
-  int32_t even[kQuads], odd[kQuads];
-  uint32_t own;  // The sum of x0 x1.
-  float step;
-};
-
 ALWAYS_INLINE Quads widen_bytes(const int8_t* from, int count) {
   Words bytes{};
   if (count >= 4 * kLanes)
@@ -52,8 +45,8 @@ ALWAYS_INLINE Quads widen_bytes(const int8_t* from, int count) {
   return {(Shorts)(bytes << 8) >> 8, (Shorts)bytes >> 8};
 }
 
-ALWAYS_INLINE void widen_token(const RoundedInputs& x, int64_t at, int width, int quads,
-                               WideToken& out) {
+ALWAYS_INLINE void widen_segment(const RoundedInputs& x, int64_t at, int width, int quads,
+                                 WideToken& out) {
   const float fine = x.segments[x.plane + at].step;
   const int8_t *first = x.bytes + at * width, *second = first + x.plane * width;
   Words own{};
@@ -69,6 +62,12 @@ ALWAYS_INLINE void widen_token(const RoundedInputs& x, int64_t at, int width, in
   }
   out.own = sum_of(own);
   out.step = fine != 0 ? fine : x.segments[at].step;
+}
+
+void widen_token(const IntegerLayout& layout, const RoundedInputs& x, int64_t token,
+                 WideToken* wide) {
+  for (int64_t index = 0, at = token; index < layout.segments(); ++index, at += x.tokens)
+    widen_segment(x, at, layout.segment, 4 * layout.chunks_in(index), wide[at]);
 }
 
 // One segment of one panel, as it is stored.
@@ -163,8 +162,7 @@ __attribute__((noinline)) void add_tile(const WideRows& rows, const WideToken* t
       add_scaled(sums + t * kPanelRows + v * kLanes, totals[t][v], rows.scales[v], tokens[t].step);
 }
 
-void add_tokens(const Segment& segment, const RoundedInputs& x, int64_t at, int width, int tokens,
-                float* sums) {
+void add_tokens(const Segment& segment, const WideToken* wide, int tokens, float* sums) {
   constexpr int kRows = kTileVectors * kLanes;
   WideRows rows[kPanelRows / kRows];
   for (int row = 0; row < kPanelRows; row += kRows) widen_rows(segment, row, rows[row / kRows]);
@@ -172,8 +170,7 @@ void add_tokens(const Segment& segment, const RoundedInputs& x, int64_t at, int 
   const int lines_a_tile = divide_up(lines, divide_up(tokens, kTileTokens) * (kPanelRows / kRows));
   for (int first = 0, line = 0; first < tokens; first += kTileTokens) {
     const int count = smaller(kTileTokens, tokens - first);
-    WideToken tile[kTileTokens];
-    for (int t = 0; t < count; ++t) widen_token(x, at + first + t, width, segment.quads, tile[t]);
+    const WideToken* tile = wide + first;
     for (int row = 0; row < kPanelRows; row += kRows) {
       for (const int stop = smaller(lines, line + lines_a_tile); line < stop; ++line)
         __builtin_prefetch(segment.codes + segment.quads * kQuadBytes + 64 * line, 0, 2);
@@ -184,29 +181,25 @@ void add_tokens(const Segment& segment, const RoundedInputs& x, int64_t at, int 
   }
 }
 
-void multiply_panel(const IntegerLayout& layout, const uint8_t* header, const RoundedInputs& x,
-                    int64_t first, int tokens, float* sums) {
+void multiply_panel(const IntegerLayout& layout, const uint8_t* header, const WideToken* wide,
+                    int64_t stride, int tokens, float* sums) {
   const int header_bytes = layout.header_bytes(), segment_bytes = layout.segment_bytes();
   for (int64_t index = 0, count = layout.segments(); index < count; ++index) {
     const Segment segment{header, layout.symmetric ? nullptr : header + layout.zeros_offset(),
                           header + header_bytes, 4 * layout.chunks_in(index)};
-    const int64_t at = index * x.tokens + first;
-    if (tokens == 1) {
-      WideToken token;
-      widen_token(x, at, layout.segment, segment.quads, token);
-      add_token(segment, token, sums);
-    } else {
-      add_tokens(segment, x, at, layout.segment, tokens, sums);
-    }
+    if (tokens == 1)
+      add_token(segment, wide[index * stride], sums);
+    else
+      add_tokens(segment, wide + index * stride, tokens, sums);
     header += segment_bytes;
   }
 }
 
 }  // namespace
 
-const WideLoops ISA = {multiply_panel};
+const WideLoops ISA = {widen_token, multiply_panel};
 #else
-const WideLoops ISA = {nullptr};
+const WideLoops ISA = {nullptr, nullptr};
 #endif
 
 }  // namespace compress::wide_loops
