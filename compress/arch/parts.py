@@ -75,11 +75,12 @@ class Parts:
         **changes: Any,
     ) -> BlockSpec:
         """A block, which is Llama's unless other parts are given."""
+        changes |= {role: self.norm(getattr(layer, name)) for role, name in norms.items()}
         return BlockSpec(
             self.name(layer),
             mixer or self.attention(layer.self_attn),
             mlp or self.mlp(layer.mlp),
-            **changes | {role: self.norm(getattr(layer, name)) for role, name in norms.items()},
+            **changes,
         )
 
     def attention(self, module: Any, **changes: Any) -> Attention:

@@ -14,7 +14,7 @@ from compress.runtime.encoder import NativeCrossDecoder, halves_of
 from compress.runtime.stack_forward import Arguments, StackForward, check_agrees, has_only_settings
 
 TENSORS = ("input_ids", "position_ids", "attention_mask", "cache")
-TENSORS += ("encoder_hidden_states", "encoder_attention_mask")
+ENCODED = ("encoder_hidden_states", "encoder_attention_mask")
 PROBE_TOKENS = 5
 
 
@@ -22,7 +22,7 @@ class CrossForward(StackForward[NativeCrossDecoder]):
     def _serves(self, given: Arguments) -> bool:
         ids, mask = given.get("input_ids"), given.get("attention_mask")
         return (
-            has_only_settings(given, TENSORS)
+            has_only_settings(given, TENSORS + ENCODED)
             and given.get("use_cache") is True
             and given.get("encoder_hidden_states") is not None
             and isinstance(ids, torch.Tensor)

@@ -28,7 +28,7 @@ from compress.runtime.stack_forward import Arguments, StackForward, check_agrees
 
 # The tensors that only the embedding reads. Position ids can also mark packed sequences.
 EMBEDDED = ("input_ids", "token_type_ids", "inputs_embeds", "bool_masked_pos")
-EMBEDDED += ("pixel_values", "input_features", "input_values")
+MEDIA = ("pixel_values", "input_features", "input_values")
 PROBE_TOKENS = 9
 READ_OTHER_TOKENS = (*WITH_DECODERS, "dinov2")  # Their classifiers do.
 
@@ -99,7 +99,7 @@ class EncoderForward(StackForward[NativeEncoder]):
         return *super().__reduce__(), {"pruned": self.pruned}
 
     def _serves(self, given: Arguments) -> bool:
-        return has_only_settings(given, (*EMBEDDED, "attention_mask"))
+        return has_only_settings(given, (*EMBEDDED, *MEDIA, "attention_mask"))
 
     def _run(self, blocks: NativeEncoder, given: Arguments) -> Any:
         roles = _roles(given, self._model.config)

@@ -189,7 +189,7 @@ class _Patches(nn.Module):
 class _Function(nn.Module):
     def __init__(self, function: Any) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        self.forward = function
 
 
 def _in_integers(name: str, module: nn.Module) -> nn.Module | None:

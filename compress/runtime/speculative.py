@@ -119,7 +119,7 @@ class Proposer:
 
     def __init__(self, shared: Speculation, sequence: Sequence) -> None:
         self._shared, self._lookup = shared, PromptLookup()
-        self._drafter = shared.draft and shared.draft.drafter(shared.target, sequence)
+        self._drafter = shared.draft.drafter(shared.target, sequence) if shared.draft else None
         self._credit, self._is_resting, self._has_drafted = CREDIT, False, False
         self._guess_seconds = 0.0
         self._last: _Round | None = None

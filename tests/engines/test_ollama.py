@@ -4,8 +4,8 @@ import chat_templates
 import pytest
 import torch
 from engines import families
-from engines.families import CHAT, TEXT
-from engines.ollama import ollama_server
+from engines.families import CHAT
+from engines.ollama import ollama_server, typical_difference
 
 import compress
 
@@ -30,20 +30,6 @@ def created(ollama, model, tokenizer, out):
     compress.run(model, out, tokenizer=tokenizer, scheme="Q8_0", effort="fast", export_to="gguf")
     file = compress.export(out, out.parent / "export", format="gguf")
     return ollama.create(file.with_name("Modelfile"))
-
-
-def typical_difference(ollama, name, model, tokenizer):
-    differences = []
-    for words in range(7, len(TEXT.split(" "))):
-        prompt = " ".join(TEXT.split(" ")[:words])
-        reply, ids = ollama.generate(name, prompt, num_predict=1), tokenizer(prompt).input_ids
-        assert reply["prompt_eval_count"] == len(ids)
-        if "logprobs" in reply:  # It gives none for half a character.
-            found = torch.tensor([each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]])
-            with torch.no_grad():
-                expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(20).values
-            differences.append((found - expected).abs().mean())
-    return float(torch.stack(differences).median())
 
 
 @pytest.mark.parametrize("family", families.SETTINGS)

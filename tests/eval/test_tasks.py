@@ -19,6 +19,7 @@ def by_name(score):
     return {(task.task, task.metric): task for task in score.tasks}
 
 
+@pytest.mark.exhaustive
 def test_scores_are_those_of_lm_evals_own_command(evaluate, source, task_files, tmp_path):
     other = tiny.save(tmp_path / "other", tiny.model(dtype=torch.bfloat16, seed=1))
     command = [sys.executable, "-m", "lm_eval", "run", "--model", "hf", "--device", "cpu"]

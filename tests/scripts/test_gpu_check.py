@@ -37,6 +37,7 @@ def check(root, tmp_path, *arguments):
     return done, [result for result in results if result[1] != "started"]
 
 
+@pytest.mark.exhaustive
 def test_it_survives_a_crash_stops_in_time_and_goes_on_where_it_stopped(tmp_path):
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)

@@ -65,7 +65,7 @@ class Architecture:
         self.caveats: list[str] = []
         self._check()
         self.settings = self._sizes() | self._attention() | self._recurrence() | self._mlps()
-        self.settings |= rope_settings(self) | self.family.settings
+        self.settings |= rope_settings(self) | dict(self.family.settings)
 
     def refuse(self, what: str) -> NoReturn:
         raise CompressError(

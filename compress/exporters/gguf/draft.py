@@ -48,8 +48,8 @@ def draft_tensors(architecture: Architecture, reader: ModelReader) -> Iterator[T
     for source in reader.unused:
         if source.startswith(BLOCK) and not source.startswith(EXPERTS):
             usual = source.replace(BLOCK, f"model.layers.{index}.")
-            name = names.get_name(usual, try_suffixes=(".weight",))
-            yield _tensor(name or architecture.refuse(f"tensor {source}"), source, reader)
+            mapped = names.get_name(usual, try_suffixes=(".weight",))
+            yield _tensor(mapped or architecture.refuse(f"tensor {source}"), source, reader)
     if count := architecture.settings.get("expert_count"):
         for role in ("gate", "up", "down"):
             yield _experts(f"blk.{index}.ffn_{role}_exps.weight", role, count, reader)

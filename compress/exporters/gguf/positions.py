@@ -25,7 +25,8 @@ def rope_settings(architecture: "Architecture") -> Settings:
     if not architecture.spec.ropes:
         return {}
     rope, local = _parameters(architecture)
-    settings = {"dimension_count": _rotated(architecture), "freq_base": float(rope["rope_theta"])}
+    settings: Settings = {"dimension_count": _rotated(architecture)}
+    settings["freq_base"] = float(rope["rope_theta"])
     if local:
         if local["rope_type"] != "default":
             architecture.refuse(f"{local['rope_type']} RoPE in sliding layers")

@@ -96,6 +96,7 @@ class Projection(nn.Module):
     """A linear layer. A subclass has the matmul."""
 
     input_scales: torch.Tensor | None
+    bias: torch.Tensor | None
 
     def __init__(self, weight: Weight, bias: torch.Tensor | None) -> None:
         super().__init__()
@@ -154,6 +155,7 @@ class IntegerProjection(Projection):
     codes: torch.Tensor
     scales: torch.Tensor
     middle: torch.Tensor
+    one: torch.Tensor
 
     def __init__(self, weight: Weight, bias: torch.Tensor | None) -> None:
         super().__init__(weight, bias)

@@ -2,7 +2,10 @@ import os
 from contextlib import contextmanager
 from itertools import count
 
+import torch
+
 from engines import free_port, output_of, post, program, serving
+from engines.families import TEXT
 
 OPTIONS = {"num_ctx": 2048, "num_thread": 1, "seed": 0}
 
@@ -41,3 +44,17 @@ def ollama_server(home):
     env |= {"OLLAMA_MAX_LOADED_MODELS": "1"}
     with serving([program("ollama", "ollama"), "serve"], port, "/", env) as client:
         yield Ollama(client, env)
+
+
+def typical_difference(ollama, name, model, tokenizer):
+    differences = []
+    for words in range(7, len(TEXT.split(" "))):
+        prompt = " ".join(TEXT.split(" ")[:words])
+        reply, ids = ollama.generate(name, prompt, num_predict=1), tokenizer(prompt).input_ids
+        assert reply["prompt_eval_count"] == len(ids)
+        if "logprobs" in reply:  # It gives none for half a character.
+            found = torch.tensor([each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]])
+            with torch.no_grad():
+                expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(20).values
+            differences.append((found - expected).abs().mean())
+    return float(torch.stack(differences).median())
