@@ -98,7 +98,10 @@ def _states(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
 def exported(path: Path) -> Path:
     folder = path.with_name(f"{path.name}-onnx")
     if not folder.exists():
-        compress.export(path, folder, format="onnx")
+        bare = path.with_name(f"{path.name}-bare")  # Without any head.
+        AutoModel.from_pretrained(path).save_pretrained(bare)
+        AutoTokenizer.from_pretrained(path).save_pretrained(bare)
+        compress.export(bare, folder, format="onnx")
     return folder / "model.onnx"
 
 
@@ -177,7 +180,7 @@ def whisper(given: argparse.Namespace) -> Table:
         return peer.generate(given, [opening], beam_size=1)[0].sequences_ids[0]
 
     runs = {"Ours, W8A16": ours, "CTranslate2's INT8": theirs}
-    timed = in_turns(runs, [example.inputs["input_features"] for example in examples])
+    timed = in_turns(runs, [example.inputs["input_features"][None] for example in examples])
     cells = [
         [name, str(sum(map(len, tokens))), f"{seconds / len(examples):.2f}"]
         for name, (tokens, seconds) in timed.items()
@@ -190,7 +193,7 @@ def pruning(given: argparse.Namespace) -> Table:
     labels = torch.tensor([row["label"] for row in rows])
     runs = {
         str(ratio): partial(_classes, compress.load(path, prune_tokens=ratio))
-        for ratio in (None, 0, 0.25, 0.5, 0.75)
+        for ratio in (None, 0, 0.2, 0.3, 0.5)
     }
     timed = in_turns(runs, in_batches(given, rows))
     cells = [

@@ -1,4 +1,4 @@
-"""Real embedders, and a tiny reranker, in llama.cpp and Ollama."""
+"""Real embedders, and a tiny reranker, in llama.cpp."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 EMBEDDERS = ["sentence-transformers/all-MiniLM-L6-v2", MULTILINGUAL]
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 2, "initializer_range": 0.1}
-TOKENIZERS = ["google-bert/bert-base-cased", "distilbert/distilbert-base-uncased"]
+TOKENIZERS = ["google-bert/bert-base-uncased", "distilbert/distilbert-base-uncased"]
 TOKENIZERS += ["FacebookAI/roberta-base"]
 
 

@@ -12,7 +12,7 @@ LARGEST_GAP = 0.05  # llama.cpp rounds its activations to 8 bits.
 TYPES = [name for name, scheme in SCHEMES.items() if scheme.is_gguf]
 
 
-def assert_runs_alike(model, tokenizer, scheme, out, **options):
+def assert_runs_alike(model, tokenizer, scheme, out, limit=LARGEST_GAP, **options):
     compress.run(model, out, tokenizer=tokenizer, scheme=scheme, effort="fast", **options)
     file = compress.export(out, out.with_suffix(".gguf"), format="gguf")
     ids = tokenizer(TEXT).input_ids
@@ -25,7 +25,7 @@ def assert_runs_alike(model, tokenizer, scheme, out, **options):
             CHAT, tokenize=False, add_generation_prompt=True
         )
         found = torch.stack([server.log_probabilities(ids[:n], VOCABULARY) for n in lengths])
-    assert typical_gap(found, logits[0, [n - 1 for n in lengths]]) < LARGEST_GAP
+    assert typical_gap(found, logits[0, [n - 1 for n in lengths]]) < limit
 
 
 def test_no_family_is_left_out():
@@ -37,6 +37,10 @@ def test_each_family(name, out):
     family, changes = families.VARIANTS.get(name, (name, {}))
     model, tokenizer = families.model(family, **changes), families.tokenizer(family)
     assert_runs_alike(model, tokenizer, "Q4_K_M", out, export_to="gguf")
+    # With plain blocks, llama.cpp rounds next to nothing, so a small mistake would show.
+    assert_runs_alike(
+        model, tokenizer, "Q8_0", out.parent / "plain" / "out", 0.015, ignore="layers"
+    )
 
 
 @pytest.mark.parametrize("scheme", [*TYPES, "W4A16"])
@@ -58,8 +62,10 @@ def test_a_draft_head_that_knows_the_model_is_believed(family, fused, out, tmp_p
     source = families.with_draft_head(tmp_path / "source", family, fused)
     compress.run(source, out, scheme="Q8_0", effort="fast")
     file = compress.export(out, tmp_path / "m.gguf", format="gguf")
+    pieces = families.tokenizer(family).batch_decode([[id] for id in range(VOCABULARY)])
     drafting = "--spec-type", "draft-mtp", "-md", tmp_path / "mtp-m.gguf", "--spec-draft-p-min", 0
     with llama_server(file, *drafting) as server:
         asked = {"n_predict": 32, "temperature": 0, "grammar": "", "ignore_eos": True}
+        asked["logit_bias"] = [[id, False] for id, piece in enumerate(pieces) if "\ufffd" in piece]
         timings = server.complete(TEXT, 0, **asked)["timings"]
     assert timings["draft_n_accepted"] > 0.7 * timings["draft_n"] > 0

@@ -12,6 +12,7 @@ CASES |= {
     scheme: ("qwen3_moe", {"scheme": scheme})
     for scheme in (*(f"W{bits}A16_ASYM" for bits in (2, 3, 5, 6, 8)), "W4A16", "MXFP4A16")
 }
+CASES |= {name: (name, {}) for name in ("gemma4 mixture", "granite 4 dense", "nemotron dense")}
 CASES["target"] = "qwen3", {"target_bits": 3.7}
 CASES["plain experts"] = "granitemoe", {"ignore": "experts"}
 
@@ -21,7 +22,9 @@ def results(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("mlx"), families.tokenizer()
     for name, (family, options) in CASES.items():
         options = {"tokenizer": tokenizer, "effort": "fast", "export_to": "mlx"} | options
-        changes = {"sliding_window": 512} if family == "gemma2" else {}  # mlx-lm doesn't slide it.
+        family, changes = families.VARIANTS.get(family, (family, {}))
+        if family == "gemma2":  # mlx-lm doesn't slide its window.
+            changes = {"sliding_window": 512}
         compress.run(families.model(family, **changes), folder / name, **options)
         compress.export(folder / name, folder / f"{name}-mlx", format="mlx")
     found = run_in_mlx([folder / f"{name}-mlx" for name in CASES], tiny.ids(), CHAT)

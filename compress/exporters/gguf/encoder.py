@@ -13,6 +13,7 @@ from compress.arch import Unsupported
 from compress.arch.encoders import NONLINEARITIES, describe_encoder
 from compress.checkpoint.loading import load_tokenizer
 from compress.checkpoint.reader import ModelReader
+from compress.display import log
 from compress.errors import CompressError
 from compress.exporters.gguf.encoder_vocabulary import encoder_vocabulary
 from compress.exporters.gguf.metadata import general_settings
@@ -144,6 +145,10 @@ class GgufEncoder:
         self._settings = {f"{ARCHITECTURE}.{key}": value for key, value in settings.items()}
         tokenizer = load_tokenizer(reader.location, reader.trust_remote_code)
         self._settings |= self._bert.vocabulary(tokenizer)
+        if self._settings.get("tokenizer.ggml.normalizer.lowercase") is False:
+            log.warning(
+                "This model is cased. Build 9222 of llama.cpp lower-cases: take the newest."
+            )
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,8 @@ import numpy as np
 from compress.display import progress
 from compress.exporters.gguf.tensors import Tensor
 
-VALUE_TYPES = {int: gguf.GGUFValueType.UINT32}  # The package would make them signed.
+# The package would make the first signed, and the second a string.
+VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, bytes: gguf.GGUFValueType.ARRAY}
 
 
 def write_file(

@@ -43,6 +43,10 @@ class Mlx(Exporter):
                 "use --format dense"
             )
 
+    def plain_modules(self, model: PreTrainedModel, formats: Formats, is_planned: bool) -> set[str]:
+        """mlx-lm would transpose a part of this matrix of latent attention, and round it again."""
+        return {name for name in formats if name.endswith(".kv_b_proj")}
+
     def usage(self, location: str) -> Usage:
         return Usage("mlx", {"mlx-lm": f"mlx_lm.chat --model {shlex.quote(location)}"})
 

@@ -14,14 +14,25 @@ from compress.exporters.mlx.layers import layer_tensors, settings_of
 from compress.exporters.shards import Pending
 from compress.formats import Format, Tensors, TensorSpec, Weight
 
-# What mlx-lm calls the module that takes the place of `experts`, by family.
+# What mlx-lm calls the stacks of gates, ups and downs, beside our `experts`, by family.
+ROLES = ("gate", "up", "down")
 EXPERT_MODULES = dict.fromkeys(
     (
-        *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "glm4_moe"),
-        *("qwen3_next", "qwen3_5_moe_text", "lfm2_moe"),
+        *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "granitemoehybrid"),
+        *("glm4_moe", "glm4_moe_lite", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text", "lfm2_moe"),
     ),
-    "switch_mlp",
-)
+    {role: f"switch_mlp.{role}_proj" for role in ROLES},
+) | {
+    "gemma4_text": {role: f"experts.switch_glu.{role}_proj" for role in ROLES},
+    "gpt_oss": {role: f"experts.{role}_proj" for role in ROLES},
+    "nemotron_h": {"up": "switch_mlp.fc1", "down": "switch_mlp.fc2"},
+}
+# It renames and splits these as it loads, but only their `weight`, so we do that for it.
+LFM2_MOE = {".w1": [".gate_proj"], ".w3": [".up_proj"], ".w2": [".down_proj"]}
+GRANITE_4_DENSE = {
+    ".shared_mlp.input_linear": [".mlp.gate_proj", ".mlp.up_proj"],
+    ".shared_mlp.output_linear": [".mlp.down_proj"],
+}
 
 
 def contents(reader: ModelReader, packed: Formats) -> Contents:
@@ -33,15 +44,21 @@ def contents(reader: ModelReader, packed: Formats) -> Contents:
     for name, _ in model.named_modules():
         if name in packed and f"{name}.weight" in reader.names:
             convert = partial(layer_tensors, dtype=reader.spec(f"{name}.weight").dtype)
-            item = Pending.converting(packed[name], partial(reader.weight, name), convert)
-            replaced[f"{name}.weight"] = [item.under(on_disk(name))]
-            layers[on_disk(name)] = packed[name]
+            parts = _parts(config, on_disk(name))
+            format = packed[name].with_rows(packed[name].rows // len(parts))
+            for index, part in enumerate(parts):
+                read = partial(_rows, reader, name, index * format.rows, format.rows)
+                item = Pending.converting(format, read, convert).under(part)
+                replaced.setdefault(f"{name}.weight", []).append(item)
+                layers[part] = format
     for stack in (stack for block in mixtures(model) for stack in block):
         parent = on_disk(stack.module).rpartition(".")[0]
-        name = f"{parent}.{EXPERT_MODULES[config.model_type]}.{stack.role}_proj"
+        name = f"{parent}.{EXPERT_MODULES[config.model_type][stack.role]}"
         replaced.setdefault(stack.parameter, []).append(_stack(reader, packed, stack).under(name))
-        if format := stack.format(packed):
-            layers[name] = format
+        if (biases := f"{stack.parameter}_bias") in reader.names:
+            replaced.setdefault(biases, []).append(_biases(reader, biases, stack).under(name))
+        if stacked := stack.format(packed):
+            layers[name] = stacked
 
     changes = _older_keys(config)
     if "text_config" in (stored := reader.config()):
@@ -49,6 +66,25 @@ def contents(reader: ModelReader, packed: Formats) -> Contents:
     if layers:
         changes["quantization"] = changes["quantization_config"] = _quantization(layers)
     return Contents(list(dense.tensors(replaced, keeps_unused=False)), changes)
+
+
+def _parts(config: PreTrainedConfig, name: str) -> list[str]:
+    """mlx-lm's names for equal parts of a matrix's rows."""
+    is_dense_granite = config.model_type == "granitemoehybrid" and not config.num_local_experts
+    renames = GRANITE_4_DENSE if is_dense_granite else {}
+    for ours, theirs in (LFM2_MOE if config.model_type == "lfm2_moe" else renames).items():
+        if name.endswith(ours):
+            return [name.removesuffix(ours) + each for each in theirs]
+    return [name]
+
+
+def _rows(reader: ModelReader, name: str, first: int, count: int) -> Weight:
+    return reader.weight(name).take(slice(first, first + count))
+
+
+def _biases(reader: ModelReader, name: str, stack: ExpertStack) -> Pending:
+    specs = {"bias": TensorSpec(stack.shape[:2], reader.spec(name).dtype)}
+    return Pending(specs, lambda: {"bias": reader.tensor(name)[:, stack.rows].contiguous()})
 
 
 def _stack(reader: ModelReader, packed: Formats, stack: ExpertStack) -> Pending:

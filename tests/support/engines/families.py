@@ -34,7 +34,7 @@ GRANITE |= {"residual_multiplier": 0.5}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 256}
 DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
-DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "initializer_range": 0.03}
 M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]}
 GEMMA_4 = {"global_head_dim": 128, "vocab_size_per_layer_input": VOCABULARY}
 NEMOTRON = {"num_hidden_layers": 3, "mamba_head_dim": 64, "moe_latent_size": 64}
@@ -70,8 +70,11 @@ SETTINGS = {
     "granitemoehybrid": GRANITE | {"mamba_n_groups": 2, "shared_intermediate_size": 256},
     "nemotron_h": NEMOTRON | {"layers_block_type": ["linear_attention", "full_attention", "moe"]},
     "deepseek_v3": LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
-    "glm4_moe_lite": LATENT | {"q_lora_rank": None},
+    "glm4_moe_lite": LATENT,
 }
+# Ollama's own engine takes these families' rules for granted.
+SPLITTERS = {"qwen3_5": "qwen35", "qwen": "qwen2", "lfm2": "dbrx", "gpt_oss": "gpt-4o"}
+SPLITTERS |= {"nemotron_h": "tekken", "glm4_moe_lite": "dbrx"}
 # Other shapes of those families, which take other paths through the export.
 VARIANTS = {
     "gemma4 mixture": (
@@ -80,6 +83,7 @@ VARIANTS = {
         | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
         | {"num_global_key_value_heads": 1},
     ),
+    "latent attention with whole queries": ("glm4_moe_lite", {"q_lora_rank": None}),
     "granite 4 dense": ("granitemoehybrid", {"num_local_experts": 0}),
     "granite 4 without mamba": (
         "granitemoehybrid",
@@ -99,7 +103,16 @@ def settings(family):
 
 
 def model(family, **changes):
-    return tiny.model(family, **settings(family) | changes)
+    return calmed(tiny.model(family, **settings(family) | changes))
+
+
+@torch.no_grad()
+def calmed(made):
+    """Gemma 4 doesn't scale its scores. With random norms, any rounding would swing attention."""
+    for name, parameter in made.named_parameters():
+        if made.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            parameter /= len(parameter) ** 0.5
+    return made
 
 
 def with_draft_head(folder, family, fused=True):
@@ -111,7 +124,7 @@ def with_draft_head(folder, family, fused=True):
         for parameter in silenced:
             parameter.zero_()
         embedding = made.model.embed_tokens.weight
-        embedding /= embedding.square().mean(1, keepdim=True).sqrt()
+        embedding /= embedding.square().mean(1, keepdim=True).sqrt().clamp(min=1e-6)
     width = made.config.hidden_size
     head = {f"layers.0.{name}": tensor for name, tensor in last.state_dict().items()}
     head |= {"fc.weight": torch.eye(width, 2 * width), "norm.weight": made.model.norm.weight}
@@ -141,8 +154,8 @@ def tokenizer(family="llama"):
         if pieces
         else (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
     )
-    if family.startswith("qwen"):  # Ollama's own engine takes their rules for granted.
-        bpe.pre_tokenizer = splitter("qwen35" if family.startswith("qwen3_5") else "qwen2")
+    if rules := [name for start, name in SPLITTERS.items() if family.startswith(start)]:
+        bpe.pre_tokenizer = splitter(rules[0])
     trainer = trainers.BpeTrainer(
         vocab_size=340,
         special_tokens=special + [f"<0x{byte:02X}>" for byte in range(256)] * pieces,

@@ -134,4 +134,4 @@ def model_and_tokenizer(name):
                 tensor.fill_(2 if key.endswith("max") else -2)
             elif tensor.ndim == 1 or not tensor.std():
                 tensor.add_(0.1 * torch.randn_like(tensor))
-    return model.eval(), tokenizer
+    return families.calmed(model).eval(), tokenizer
