@@ -62,10 +62,8 @@ def test_a_draft_head_that_knows_the_model_is_believed(family, fused, out, tmp_p
     source = families.with_draft_head(tmp_path / "source", family, fused)
     compress.run(source, out, scheme="Q8_0", effort="fast")
     file = compress.export(out, tmp_path / "m.gguf", format="gguf")
-    pieces = families.tokenizer(family).batch_decode([[id] for id in range(VOCABULARY)])
     drafting = "--spec-type", "draft-mtp", "-md", tmp_path / "mtp-m.gguf", "--spec-draft-p-min", 0
     with llama_server(file, *drafting) as server:
         asked = {"n_predict": 32, "temperature": 0, "grammar": "", "ignore_eos": True}
-        asked["logit_bias"] = [[id, False] for id, piece in enumerate(pieces) if "\ufffd" in piece]
         timings = server.complete(TEXT, 0, **asked)["timings"]
     assert timings["draft_n_accepted"] > 0.7 * timings["draft_n"] > 0

@@ -1,6 +1,7 @@
 """The tensors and the config of an MLX export."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from compress.checkpoint.reader import ModelReader
 from compress.exporters.experts import ExpertStack, mixtures
 from compress.exporters.exporter import Formats
 from compress.exporters.folder import Contents, DenseModel
+from compress.exporters.mlx.config import WHOLE_TYPES, older_keys
 from compress.exporters.mlx.layers import layer_tensors, settings_of
 from compress.exporters.shards import Pending
 from compress.formats import Format, Tensors, TensorSpec, Weight
@@ -33,6 +35,8 @@ GRANITE_4_DENSE = {
     ".shared_mlp.input_linear": [".mlp.gate_proj", ".mlp.up_proj"],
     ".shared_mlp.output_linear": [".mlp.down_proj"],
 }
+# Its convolutions, and the norms that multiply by one plus their weight.
+QWEN3_NEXT = (".conv1d.weight", "_layernorm.weight", "model.norm.weight", "_norm.weight")
 
 
 def contents(reader: ModelReader, packed: Formats) -> Contents:
@@ -60,12 +64,29 @@ def contents(reader: ModelReader, packed: Formats) -> Contents:
         if stacked := stack.format(packed):
             layers[name] = stacked
 
-    changes = _older_keys(config)
+    if config.model_type == "qwen3_next":
+        replaced |= dict(_as_converted(reader))
+
+    changes = older_keys(config)
     if "text_config" in (stored := reader.config()):
         changes = {"text_config": stored["text_config"] | changes}
+    elif config.model_type in WHOLE_TYPES:
+        changes["model_type"] = WHOLE_TYPES[config.model_type]
+        layers = {f"language_model.{name}": format for name, format in layers.items()}
     if layers:
         changes["quantization"] = changes["quantization_config"] = _quantization(layers)
     return Contents(list(dense.tensors(replaced, keeps_unused=False)), changes)
+
+
+def _as_converted(reader: ModelReader) -> Iterator[tuple[str, list[Pending]]]:
+    """With stacked experts, mlx-lm takes a Qwen3-Next for one that it has converted itself."""
+
+    def convert(name: str) -> Tensors:
+        tensor = reader.tensor(name)
+        return {name: tensor.mT.contiguous() if tensor.ndim == 3 else tensor + 1}
+
+    for name in (name for name in reader.names if name.endswith(QWEN3_NEXT)):
+        yield name, [Pending.like(convert(name), partial(convert, name))]
 
 
 def _parts(config: PreTrainedConfig, name: str) -> list[str]:
@@ -112,25 +133,3 @@ def _quantization(layers: Formats) -> dict[str, Any]:
         if own != usual
     }
     return dict(usual) | others
-
-
-def _older_keys(config: PreTrainedConfig) -> dict[str, Any]:
-    """Settings as transformers 4 spelled them. mlx-lm would silently take its own defaults."""
-    both = getattr(config, "rope_parameters", None) or {}
-    rope, keys = both.get("full_attention", both), {}
-    if "rope_theta" in rope:
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-        is_scaled = rope["rope_type"] != "default"
-        keys["rope_theta"] = rope["rope_theta"]
-        keys["rope_scaling"] = scaling | {"type": rope["rope_type"]} if is_scaled else None
-    if "partial_rotary_factor" in rope:
-        keys["partial_rotary_factor"] = rope["partial_rotary_factor"]
-    if "sliding_attention" in both:
-        keys["rope_local_base_freq"] = both["sliding_attention"]["rope_theta"]
-        keys["sliding_window_pattern"] = [*config.layer_types, "full_attention"].index(
-            "full_attention"
-        ) + 1
-    for name in ("num_experts", "num_local_experts"):
-        if isinstance(count := getattr(config, name, None), int):
-            keys[name] = count
-    return keys

@@ -1,7 +1,7 @@
 """Gathering each stage's statistics, from the original block and the one being compressed."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from compress.models.blockwise.activations import Activations, BlockInputs
 from compress.models.modules.matrices import matmul_inputs
 from compress.models.trace.block_call import Call, StopForward, patched
 from compress.models.trace.stages import Stage
+from compress.models.trace.structure import matrix_of
 from compress.pipeline.distributed import ALONE, Team
 from compress.pipeline.layerwise.sharing import pool
 from compress.pipeline.plan.parts import ProjectionGroup
@@ -63,7 +64,8 @@ class BlockCalibration:
         stride = 1 if routed else max(1, count // PROFILE_BATCHES)
         for batch, rank in (divmod(index, team.size) for index in range(0, count, stride)):
             if groups and rank == team.rank:
-                with self._listening(listeners, {}), fast_matmuls():
+                skipping = self._without_experts_from(self._stages[-1])
+                with self._listening(listeners, {}), skipping, fast_matmuls():
                     self._calls[batch](self._block, self._inputs.compressed[batch])
         for profile in profiles.values():
             pool(team, profile)
@@ -129,7 +131,8 @@ class BlockCalibration:
             return {group.names[0]: partial(observe_expert, group) for group in processing}
 
         if processing:
-            self._pass(self._stages.index(stage), listeners)
+            with self._without_experts_from(stage):
+                self._pass(self._stages.index(stage), listeners)
         for gathered in statistics.values():
             pool(self._team, gathered)
         return {group: statistics[leader] for group, leader in sharing.items()}
@@ -175,6 +178,13 @@ class BlockCalibration:
                 output = call(self._block, hidden)
                 if outputs is not None:
                     outputs[batch] = output
+
+    def _without_experts_from(self, stage: Stage) -> AbstractContextManager[None]:
+        """A pass can't stop at one expert's input, so the matmuls from this stage on give zeros."""
+        later = self._stages[self._stages.index(stage) :] if stage.experts else []
+        names = (n for each in later if each.experts for unit in each.units for n in unit)
+        modules = map(self._block.get_submodule, names)
+        return patched({each: partial(_zeros, len(matrix_of(each))) for each in modules})
 
     def _save_child(self, child: str, batch: int, output: Any) -> None:
         """Stores a finished child's output, so that attention need not run for each later stage."""
@@ -233,6 +243,10 @@ class BlockCalibration:
                 hook = partial(lambda listen, _, args, output: listen(output), listen)
                 hooks.enter_context(self._block.get_submodule(name).register_forward_hook(hook))
             yield
+
+
+def _zeros(width: int, x: torch.Tensor) -> torch.Tensor:
+    return x.new_zeros((*x.shape[:-1], width))
 
 
 def _first(stage: Stage) -> str:

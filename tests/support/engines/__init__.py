@@ -45,6 +45,10 @@ def serving(command, port, health, env=None):
                     raise AssertionError(log.read().decode(errors="replace")[-3000:])
                 time.sleep(0.05)
             yield client
+        except AssertionError as failure:
+            log.seek(0)
+            failure.add_note(log.read().decode(errors="replace")[-3000:])
+            raise
         finally:
             server.terminate()
             server.wait()

@@ -37,7 +37,7 @@ DELTA_NET = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "initializer_range": 0.03}
 M_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]}
 GEMMA_4 = {"global_head_dim": 128, "vocab_size_per_layer_input": VOCABULARY}
-NEMOTRON = {"num_hidden_layers": 3, "mamba_head_dim": 64, "moe_latent_size": 64}
+NEMOTRON = {"num_hidden_layers": 3, "mamba_head_dim": 64}
 NEMOTRON |= {"routed_scaling_factor": 2.5}
 LATENT = {"kv_lora_rank": 64, "q_lora_rank": 256, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32}
 LATENT |= {"v_head_dim": 64, "head_dim": 32}
@@ -90,6 +90,7 @@ VARIANTS = {
         {"num_local_experts": 0, "position_embedding_type": "rope"}
         | {"layer_types": ["full_attention"] * 2},
     ),
+    "nemotron with latent experts": ("nemotron_h", {"moe_latent_size": 64}),
     "nemotron dense": (
         "nemotron_h",
         {"layers_block_type": ["linear_attention", "full_attention", "mlp"]},
@@ -123,6 +124,9 @@ def with_draft_head(folder, family, fused=True):
         silenced = [last.self_attn.o_proj.weight, *first.parameters()]
         for parameter in silenced:
             parameter.zero_()
+        # llama-server refuses a reply that is not UTF-8.
+        pieces = tokenizer(family).batch_decode([[id] for id in range(VOCABULARY)])
+        made.lm_head.weight[[not (piece.isascii() and piece.isalnum()) for piece in pieces]] = 0
         embedding = made.model.embed_tokens.weight
         embedding /= embedding.square().mean(1, keepdim=True).sqrt().clamp(min=1e-6)
     width = made.config.hidden_size

@@ -68,6 +68,10 @@ QWEN_3_VL = replace(
     vision=QWEN | {"deepstack_visual_indexes": [1]},
     text={"rope_parameters": M_ROPE},
 )
+# Older builds of llama.cpp let an image see itself in every layer, and transformers only in those
+# that slide. They agree if no other comes before the last.
+GEMMA_4_TEXT = {"layer_types": 3 * ["sliding_attention"] + ["full_attention"]}
+GEMMA_4_TEXT |= {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 0}
 KINDS = {
     "gemma3": Kind(
         "gemma3_text",
@@ -104,6 +108,7 @@ KINDS = {
         768,
         256,
         gemma4_inputs,
+        GEMMA_4_TEXT,
     ),
 }
 
