@@ -25,6 +25,8 @@ def results(tmp_path_factory):
         family, changes = families.VARIANTS.get(family, (family, {}))
         if family == "gemma2":  # mlx-lm doesn't slide its window.
             changes = {"sliding_window": 512}
+        if family == "granitemoehybrid":  # As in the released models. More are refused.
+            changes = changes | {"mamba_n_groups": 1}
         compress.run(families.model(family, **changes), folder / name, **options)
         compress.export(folder / name, folder / f"{name}-mlx", format="mlx")
     found = run_in_mlx([folder / f"{name}-mlx" for name in CASES], tiny.ids(), CHAT)

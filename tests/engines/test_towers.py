@@ -10,6 +10,7 @@ from PIL import Image
 import compress
 
 LARGEST_GAP = 0.05
+TINTS = torch.tensor([[1, 0.6, 0.3], [0.3, 0.6, 1]])  # Two large images of noise look alike.
 
 
 @pytest.mark.parametrize("name", towers.KINDS)
@@ -18,7 +19,8 @@ def test_llama_cpp_sees_the_same_image(name, out):
     compress.run(model, out, tokenizer=tokenizer, scheme="Q8_0", effort="fast", export_to="gguf")
     file = compress.export(out, out.with_suffix(".gguf"), format="gguf")
     draw = torch.Generator().manual_seed(0)
-    image, other = torch.randint(256, (2, 3, kind.side, kind.side), generator=draw).byte()
+    noise = torch.randint(256, (2, 3, kind.side, kind.side), generator=draw)
+    image, other = (noise * TINTS[..., None, None]).byte()
     png = io.BytesIO()
     Image.fromarray(image.permute(1, 2, 0).numpy()).save(png, "png")
     start, within, end = kind.marks

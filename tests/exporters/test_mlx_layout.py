@@ -43,3 +43,9 @@ def test_layers_hold_our_weights_and_say_their_own_widths(scheme, out, tmp_path)
 def test_a_width_that_mlx_lacks_is_refused_before_the_run(source, out):
     with pytest.raises(compress.CompressError, match="mlx can't hold"):
         compress.run(source, out, scheme="W7A16", export_to="mlx", dry_run=True)
+
+
+def test_mamba_groups_that_mlx_lm_would_normalise_together_are_refused(out):
+    model = tiny.model("granitemoehybrid", mamba_n_groups=2)
+    with pytest.raises(compress.CompressError, match="Mamba groups"):
+        compress.run(model, out, tokenizer=tiny.tokenizer(), export_to="mlx", dry_run=True)

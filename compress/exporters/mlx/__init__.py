@@ -36,7 +36,13 @@ class Mlx(Exporter):
         refuse_transposed_layers(model, self.name)
         if not continues_text(model):
             raise CompressError("mlx-lm runs only causal language models: use --format dense")
-        family = model.config.get_text_config().model_type
+        config = model.config.get_text_config()
+        family = config.model_type
+        if family == "granitemoehybrid" and config.mamba_n_groups > 1:
+            raise CompressError(
+                "mlx-lm would normalise this Granite's Mamba groups together, and so predict "
+                "differently: use --format gguf or --format dense"
+            )
         if any(mixtures(model)) and family not in EXPERT_MODULES:
             raise CompressError(
                 f"the export does not know where mlx-lm keeps the experts of {family}: "

@@ -18,13 +18,12 @@ from compress.formats import Format, Tensors, TensorSpec, Weight
 
 # What mlx-lm calls the stacks of gates, ups and downs, beside our `experts`, by family.
 ROLES = ("gate", "up", "down")
-EXPERT_MODULES = dict.fromkeys(
-    (
-        *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "granitemoehybrid"),
-        *("glm4_moe", "glm4_moe_lite", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text", "lfm2_moe"),
-    ),
-    {role: f"switch_mlp.{role}_proj" for role in ROLES},
-) | {
+SWITCH_FAMILIES = (
+    *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "granitemoehybrid"),
+    *("glm4_moe", "glm4_moe_lite", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text", "lfm2_moe"),
+)
+EXPERT_MODULES = {
+    **{each: {role: f"switch_mlp.{role}_proj" for role in ROLES} for each in SWITCH_FAMILIES},
     "gemma4_text": {role: f"experts.switch_glu.{role}_proj" for role in ROLES},
     "gpt_oss": {role: f"experts.{role}_proj" for role in ROLES},
     "nemotron_h": {"up": "switch_mlp.fc1", "down": "switch_mlp.fc2"},

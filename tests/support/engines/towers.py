@@ -72,6 +72,7 @@ QWEN_3_VL = replace(
 # that slide. They agree if no other comes before the last.
 GEMMA_4_TEXT = {"layer_types": 3 * ["sliding_attention"] + ["full_attention"]}
 GEMMA_4_TEXT |= {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 0}
+GEMMA_4_TEXT |= {"pad_token_id": 0}  # llama.cpp takes it for granted.
 KINDS = {
     "gemma3": Kind(
         "gemma3_text",
@@ -139,4 +140,7 @@ def model_and_tokenizer(name):
                 tensor.fill_(2 if key.endswith("max") else -2)
             elif tensor.ndim == 1 or not tensor.std():
                 tensor.add_(0.1 * torch.randn_like(tensor))
+        if name == "gemma4":  # Older builds of llama.cpp normalise after this, and not before.
+            weight = model.model.embed_vision.embedding_projection.weight
+            torch.nn.init.orthogonal_(weight, gain=(len(weight) / weight.shape[1]) ** 0.5)
     return families.calmed(model).eval(), tokenizer
