@@ -54,6 +54,22 @@ def test_a_ragged_step_after_a_prompt(cuda, out, family):
     compare(found, torch.cat([expected[0][-1:], expected[1]]), 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "heads"),
+    [(torch.float32, 2), pytest.param(torch.float16, 18, marks=pytest.mark.exhaustive)],
+)
+@torch.no_grad()
+def test_wide_heads_are_spread_over_several_programs(cuda, out, dtype, heads):
+    sizes = ONE_LAYER | {"hidden_size": 32 * heads, "num_attention_heads": heads, "head_dim": 288}
+    dense = packed_and_dense("llama", out, cuda, **sizes)[1]
+    packed, ids = compress.load(out, dtype=dtype).to(cuda), tiny.ids(1, 6).to(cuda)
+    backend = CudaBackend(packed, describe(packed))
+    (sequence,) = backend.new_sequences([[]])
+    backend.step([Entry(sequence, ids[0, :-1].tolist(), 0)])
+    found = backend.step([Entry(sequence, ids[0, -1:].tolist())])
+    compare(found.float(), dense(ids).logits[0, -1:], 1e-2)
+
+
 @torch.no_grad()
 def test_a_graph_advances_a_recurrent_state_once_and_takes_guesses_back(cuda, out):
     sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1}

@@ -42,19 +42,16 @@ def step(dtype):
     recurrence = decoder.Recurrence(2, 128, 128, torch.zeros(4), torch.zeros(4))
     inner = projection(1544, 512), convolution, recurrence
     norms = {"query_norm": norm(128), "key_norm": norm(128)}
+    moves = [dense(512, 128)] * 4, [dense(128, 512)] * 4
+    rest = projection(512, 512), decoder.Rope(0, 32), True, 0.1
     blocks = [
+        block(decoder.LatentAttention(projection(1344, 512), None, None, norm(512), *moves, *rest)),
+        block(attention(512)),
         block(attention(128, rope=decoder.Rope(0, 64), window=64, **norms), norm(512)),
         block(attention(256, query_norm=norm(512), key_norm=norm(256), sinks=torch.zeros(2))),
         block(decoder.GatedDeltaNet(*inner, norm(128), projection(512, 512), False)),
         block(None, activation=(1.7, 7.0)),
     ]
-    if dtype != torch.float32:  # In FP32, not every GPU has the shared memory.
-        moves = [dense(512, 128)] * 4, [dense(128, 512)] * 4
-        rest = projection(512, 512), decoder.Rope(0, 32), True, 0.1
-        latent = decoder.LatentAttention(
-            projection(1344, 512), None, None, norm(512), *moves, *rest
-        )
-        blocks.append(block(latent))
     table, rows = torch.zeros(1, len(blocks), 3, dtype=torch.long), torch.zeros(1, 512)
     inputs = decoder.Step(rows, torch.zeros(1, 128), rows[:, :0], table, dtype)
     decoder.Decoder(dense(64, 512), 1.0, blocks, norm(512), projection(64, 512)).step(inputs)

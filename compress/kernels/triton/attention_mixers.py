@@ -58,13 +58,24 @@ class _Heads:
         )
         return queries
 
+    def _tiles(self, gpu: launching.Gpu, itemsize: int) -> tuple[int, dict[str, int]]:
+        """The heads that a program attends for, and its tiles' sizes."""
+        together = sharing = self.heads // self.kv_heads
+        if self.head_dim > WIDE:
+            if itemsize > 2 or not gpu.has_tensor_cores:  # No tile of FP32 fits in shared memory.
+                return 1, {"QUERIES": 1, "KEYS": 4}
+            together = max(n for n in range(1, LEAST_TILE + 1) if sharing % n == 0)
+        return together, {
+            "QUERIES": max(LEAST_TILE, next_power_of_2(together)),
+            "KEYS": max(LEAST_TILE, min(64, 16384 // (self._sizes["BLOCK"] * itemsize))),
+        }
+
     def attend(self, queries: torch.Tensor, step: Step, layer: int) -> torch.Tensor:
         rows, sizes, sharing = len(queries), self._sizes, self.heads // self.kv_heads
-        together = sharing
-        if self.head_dim > WIDE:
-            together = max(n for n in range(1, LEAST_TILE + 1) if sharing % n == 0)
+        gpu = launching.gpu_of(queries.device)
+        together, tiles = self._tiles(gpu, queries.itemsize)
         programs = rows * self.heads // together
-        idle = cdiv(2 * launching.gpu_of(queries.device).processors, programs)
+        idle = cdiv(2 * gpu.processors, programs)
         splits = next_power_of_2(min(MOST_SPLITS, idle))
         totals = queries.new_empty((rows * self.heads, splits), dtype=torch.float32)
         parts, out = totals.new_empty((*totals.shape, self.head_dim)), torch.empty_like(queries)
@@ -76,9 +87,8 @@ class _Heads:
             SHARING=together,
             SPREAD=sharing // together,
             LATENT=self.is_latent,
-            QUERIES=max(LEAST_TILE, next_power_of_2(together)),
-            KEYS=max(LEAST_TILE, min(64, 16384 // (sizes["BLOCK"] * queries.itemsize))),
             num_stages=1 if self.head_dim > WIDE else 2,
+            **tiles,
             **sizes,
         )
         launch(

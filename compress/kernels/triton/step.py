@@ -140,8 +140,11 @@ def attend(
         token = first + tl.arange(0, KEYS)
         seen = token < stop
         at, inside = token[:, None] * WIDTH + column, seen[:, None] & (column < WIDTH)
-        tile = tl.trans(tl.load(keys + at, mask=inside, other=0))
-        scores = tl.dot(query, tile, input_precision="tf32x3") * scale
+        tile = tl.load(keys + at, mask=inside, other=0)
+        if QUERIES == 1:
+            scores = tl.sum(query.to(tl.float32) * tile, 1)[None, :] * scale
+        else:
+            scores = tl.dot(query, tl.trans(tile), input_precision="tf32x3") * scale
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
         scores = tl.where(seen[None, :], scores, -3e38)
@@ -149,7 +152,10 @@ def attend(
         keep = tl.exp(peak - higher)
         weights = tl.where(seen[None, :], tl.exp(scores - higher), 0)
         tile = tl.load(values + at, mask=inside, other=0)
-        sums = tl.dot(weights.to(tile.dtype), tile, sums * keep, input_precision="tf32x3")
+        if QUERIES == 1:
+            sums = sums * keep + tl.sum(tl.trans(weights) * tile, 0, keep_dims=True)
+        else:
+            sums = tl.dot(weights.to(tile.dtype), tile, sums * keep, input_precision="tf32x3")
         total, peak = total * keep + tl.sum(weights, 1, keep_dims=True), higher
     total = tl.maximum(total, 1e-30)  # A split may have had no tokens.
     tl.store(parts + (head * splits + split) * WIDTH + column, sums / total, mask=real)
