@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+import string
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -196,13 +197,16 @@ def test_an_adapter_is_served_on_its_packed_base(source, checkpoint, tmp_path):
     settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
     peft.get_peft_model(tiny.model(), settings).save_pretrained(tmp_path)
     ids = tiny.tokenizer().apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    # Stray bytes would all be decoded alike, so only letters are written.
+    bias = dict.fromkeys(tiny.tokenizer().encode(string.ascii_letters), 100.0)
 
     def text(model):
-        written = model.generate(torch.tensor([ids]), max_new_tokens=12)[0, len(ids) :]
+        options = {"max_new_tokens": 12, "sequence_bias": {(i,): by for i, by in bias.items()}}
+        written = model.generate(torch.tensor([ids]), **options)[0, len(ids) :]
         return tiny.tokenizer().decode(written, skip_special_tokens=True)
 
     with served(tmp_path, base=str(checkpoint)) as client:
-        reply = chat(client).choices[0].message.content
+        reply = chat(client, logit_bias=bias).choices[0].message.content
     assert (
         reply == text(compress.load(tmp_path, base=checkpoint)) != text(compress.load(checkpoint))
     )
