@@ -1,4 +1,6 @@
 import os
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import torch
 
@@ -56,6 +58,13 @@ def source(tmp_path_factory):
 def checkpoint(source, tmp_path_factory, _own_assets_cache):
     """That Llama at 4 bits. Tests must not change it."""
     return compress.run(source, tmp_path_factory.mktemp("made") / "out", **tiny.calibration()).path
+
+
+@pytest.fixture(scope="module")
+def exact_matmuls():
+    """Calibrates in FP32 even on a CPU that has faster matmuls, whose noise would hide a slip."""
+    with patch("compress.pipeline.layerwise.statistics.fast_matmuls", nullcontext):
+        yield
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from compress.recipe import RunOptions
 
 FOLLOWER, LEADER, BORROWER = SCHEMES = "W3A16", "W4A16", "W6A16"
 DATA = tiny.calibration()
+pytestmark = pytest.mark.usefixtures("exact_matmuls")
 
 
 def recipe(scheme):

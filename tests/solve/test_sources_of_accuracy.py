@@ -17,9 +17,11 @@ from compress.solve.corrections import best_factors, plus_low_rank, plus_outlier
 from compress.solve.masked import round_kept
 from compress.solve.search import best_params, nearest
 from compress.solve.sweep import sweep
+from compress.text.samples import draw_samples
 
 ROWS, COLUMNS = 128, 128
 GRID = Integer(rows=ROWS, columns=COLUMNS, group_size=32, bits=3)
+pytestmark = pytest.mark.usefixtures("exact_matmuls")
 
 
 def inputs(tokens, seed=1):
@@ -136,14 +138,24 @@ def run_error(source, output, **step):
     return tiny.relative_error(found, tiny.logits(tiny.model(), held_out))
 
 
-def test_a_run_corrects_the_residual_streams_drift(source, tmp_path, monkeypatch):
-    error = run_error(source, tmp_path / "with")
+@torch.no_grad()
+def test_a_run_gives_the_solver_the_residual_streams_drift(source, out, monkeypatch):
+    drifts = {}
 
     def add(self, x, input_error=None, drift=None, real=Statistics.add):
-        real(self, x, input_error)
+        if drift is not None:
+            drifts.setdefault(self, []).append(drift.clone())
+        real(self, x, input_error, drift)
 
     monkeypatch.setattr(Statistics, "add", add)
-    assert error < 0.99 * run_error(source, tmp_path / "without")
+    compress.run(source, out, embedding_bits=16, **tiny.calibration())
+    samples = torch.stack(draw_samples(tiny.texts(), tiny.tokenizer(), 8, 128, 0))
+    original, compressed = (
+        model(samples, output_hidden_states=True).hidden_states[1].flatten(0, 1)
+        for model in (tiny.model(), compress.load(out))
+    )
+    *_, second_attention, _ = drifts.values()
+    assert tiny.relative_error(torch.cat(second_attention), original - compressed) < 1e-2
 
 
 def test_a_run_calibrates_on_the_quantized_activations(source, tmp_path, monkeypatch):
