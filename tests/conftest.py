@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import nullcontext
 from unittest.mock import patch
@@ -27,6 +28,13 @@ LONGEST_FILES = ("test_compiled", "test_matmul", "test_other_builds", "test_real
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the processes end together."""
     items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Spares each collection in a test from scanning all that has been imported, in 0.5 s."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
