@@ -110,11 +110,11 @@ class Bench:
     def cache(self) -> Iterator[Row]:
         packed, plain = (_warm(self._checkpoint(DENSE)) for _ in range(2))
         generate_with(packed, "int4")
-        for tokens, turns in ((1024, self._given.turns), (4096, 1)):
+        for tokens in (1024, 4096):
             work = replace(WORK, prompt_tokens=tokens)
             runs = (partial(rates, model, work) for model in (packed, plain))
             title = f"`--kv int4` against 16 bits, at {tokens:,} tokens"
-            yield from self._in_turns(title, PHASES, *runs, turns=turns)
+            yield from self._in_turns(title, PHASES, *runs)
 
     def draft(self) -> Iterator[Row]:
         large, small = (str(self._checkpoint(model)) for model in (DENSE, SMALL))
@@ -131,13 +131,9 @@ class Bench:
         yield from self._in_turns("First token against `import torch`", ["seconds"], *runs)
 
     def _in_turns(
-        self,
-        title: str,
-        figures: Sequence[str | None],
-        *runs: Callable[[], Sequence[float]],
-        turns: int | None = None,
+        self, title: str, figures: Sequence[str | None], *runs: Callable[[], Sequence[float]]
     ) -> Iterator[Row]:
-        results = [[run() for run in runs] for _ in range(turns or self._given.turns)]
+        results = [[run() for run in runs] for _ in range(self._given.turns)]
         for index, figure in enumerate(figures):
             if figure:
                 yield Row(f"{title}: {figure}", [(a[index], b[index]) for a, b in results])

@@ -9,10 +9,10 @@ import torch
 from compress.formats.bits import pack_bits
 from compress.formats.cache import Rows, narrow
 from compress.formats.transform import hadamard
+from compress.kernels.levels import round_to_levels
 
 TINY = 1e-12
 UNIT = 46.0
-HALF_STEPS = 512  # They span a signed byte, and so all Gaussian levels.
 
 
 @cache
@@ -63,24 +63,11 @@ def gaussian(x: torch.Tensor, bits: int, unbiased: bool = False) -> Rows:
     The scale of least error shrinks a vector, and so flattens attention if it is a key. The
     unbiased one keeps its product with the original.
     """
-    x, levels = x.float(), gaussian_levels(bits, len(x), x.device)
-    energy = x.square().mean(-1, keepdim=True)
-    doubled = (x * (2 * UNIT * (energy + TINY).rsqrt())).nan_to_num_().add_(HALF_STEPS / 2)
-    halves = doubled.clamp_(0, HALF_STEPS - 1).int().flatten()
-    tables = _gaussian_by_halves(bits, x.device)
-    codes, rounded = (table.index_select(0, halves).view(x.shape) for table in tables)
-    overlap = (x * rounded).mean(-1, keepdim=True)
-    scales = energy / (overlap + TINY) if unbiased else overlap / rounded.square().mean(-1, True)
-    return replace(tabled(codes, bits, levels), scales=narrow(scales.flatten(0, 1)))
-
-
-@cache
-def _gaussian_by_halves(bits: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The nearest code and level for each half step. A look-up is quicker than a search."""
-    levels = gaussian_levels(bits, 1, device)[:, : 2**bits]
-    middles = (torch.arange(HALF_STEPS, device=device) + 0.5 - HALF_STEPS / 2) / 2
-    codes = nearest(middles[None], levels)[0]
-    return codes.to(torch.uint8), levels[0][codes]
+    levels = gaussian_levels(bits, len(x), x.device)
+    packed, moments = round_to_levels(x.float().flatten(0, 1), levels[0, : 2**bits], UNIT)
+    energy, overlap, power = moments.split(1, dim=1)
+    scales = energy / (overlap + TINY) if unbiased else overlap / power
+    return Rows("table", x.shape[-1], packed, bits, levels, scales=narrow(scales))
 
 
 def per_channel(x: torch.Tensor, bits: int) -> Rows:

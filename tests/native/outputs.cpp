@@ -9,6 +9,7 @@
 
 #include "decoder/attention_mixers.h"
 #include "decoder/decoder.h"
+#include "decoder/loops.h"
 #include "decoder/recurrent.h"
 #include "encoder/cross_decoder.h"
 #include "encoder/encoder.h"
@@ -225,6 +226,22 @@ void report_nodes(int64_t rows, int64_t columns) {
   });
 }
 
+void report_levels(int bits, int width) {
+  const Values x = draws.values(width);
+  LevelGrid grid{bits, 0.3f * (1 << bits), {}, {}};
+  for (int code = 0; code < 1 << bits; ++code) {
+    grid.upper_edges[code] = code + 1 - (1 << (bits - 1));
+    grid.levels[code] = grid.upper_edges[code] - 0.5f;
+  }
+  report("levels:" + to_string(bits), [&] {
+    Memory codes(width / 8 * bits);
+    Values out(3);
+    current_isa().decoder->round_to_levels(grid, x.data(), width, codes.data(), out.data());
+    out.insert(out.end(), codes.begin(), codes.end());
+    return out;
+  });
+}
+
 // A padded batch of two: a prompt, then one more token.
 void report_decoder(int head_width, CacheType cache_type) {
   constexpr int kWidth = 48, kInner = 80, kWords = 50, kPrompt = 70, kCapacity = kPrompt + 1;
@@ -379,6 +396,7 @@ int main() {
   for (int head_width : {10, 16, 80})
     for (CacheType type : {CacheType::float32, CacheType::bfloat16, CacheType::float16})
       report_decoder(head_width, type);
+  for (int bits : {1, 2, 3, 4}) report_levels(bits, 144 * bits);
   report_trials(70, 9);
   for (int head_width : {10, 16}) report_encoder(head_width);
 }

@@ -92,7 +92,7 @@ def test_the_kernels_tests_pass_under_the_sanitizers(sanitized):
     # Every instruction set has run in the test above. This one is for the bindings as well.
     others = [isa for isa in native.supported_isas()[1:] if isa not in native.supported_isas()[0]]
     chosen = " and ".join(["not fork", *(f"not {isa}" for isa in others)])
-    tests = ["tests/kernels/test_cpu.py", "tests/kernels/test_dense.py"]
+    tests = [f"tests/kernels/test_{name}.py" for name in ("cpu", "dense", "levels")]
     printed = output_of(
         *(sys.executable, "-P", "-c", script, "-q", "-p", "no:cacheprovider", *tests, "-k", chosen),
         LD_PRELOAD=" ".join(libraries),

@@ -1,6 +1,11 @@
 #include "bindings.h"
 
+#include <bit>
+
+#include "../isa.h"
 #include "../linear.h"
+#include "../threads.h"
+#include "loops.h"
 
 namespace compress {
 namespace {
@@ -137,6 +142,24 @@ void attend(const OwningLayerCache& cache, Array<float, 3> qkv, Array<float, 3> 
   attention.attend(batch, 0, queries, out.data(), false);
 }
 
+void round_to_levels(Array<const float, 2> x, Array<const float, 1> levels, Array<uint8_t, 2> codes,
+                     Array<float, 2> moments, float deviation, int threads) {
+  const int64_t rows = x.shape(0), width = x.shape(1), count = levels.size();
+  LevelGrid grid{std::countr_zero(levels.size()), deviation, {}, {}};
+  require(count >= 2 && count <= 16 && count == 1 << grid.bits, "there is no such table");
+  require(width % 16 == 0 && width <= kMaxHeadWidth && threads > 0 &&
+              has_shape(codes, rows, width / 8 * grid.bits) && has_shape(moments, rows, 3),
+          "shapes differ");
+  std::copy_n(levels.data(), count, grid.levels);
+  for (int i = 0; i + 1 < count; ++i) grid.upper_edges[i] = (levels(i) + levels(i + 1)) / 2;
+  const DecoderLoops& loops = *current_isa().decoder;
+  nb::gil_scoped_release unlocked;
+  parallel_for(divide_up(rows, 256), threads, [&](int64_t task) {
+    for (int64_t row = 256 * task; row < smaller(256 * task + 256, rows); ++row)
+      loops.round_to_levels(grid, &x(row, 0), width, &codes(row, 0), &moments(row, 0));
+  });
+}
+
 }  // namespace
 
 void bind_cache(nb::module_& module) {
@@ -162,6 +185,8 @@ void bind_cache(nb::module_& module) {
            "packed_tokens"_a = 0, "bases"_a = nb::none(), "queries"_a.noconvert() = nb::none())
       .def("attend", attend, "qkv"_a.noconvert(), "out"_a.noconvert(), "past"_a, "tiled"_a,
            "window"_a, "scale"_a, "softcap"_a, "sinks"_a.none(), "threads"_a);
+  module.def("round_to_levels", round_to_levels, "x"_a, "levels"_a, "codes"_a.noconvert(),
+             "moments"_a.noconvert(), "deviation"_a, "threads"_a);
 }
 
 }  // namespace compress

@@ -29,6 +29,12 @@ struct Scan {
   int64_t out_stride;
 };
 
+// Ascending levels, for vectors that are scaled to a root mean square of `deviation`.
+struct LevelGrid {
+  int bits;
+  float deviation, levels[16], upper_edges[16];
+};
+
 struct DecoderLoops {
   void (*normalise)(const float* x, const float* weight, float eps, int64_t count, float* out);
   // The first `half` values pair with the next `half`.
@@ -47,6 +53,9 @@ struct DecoderLoops {
   // For up to kTileQueries queries from `position` on.
   void (*attend_tile)(const Head&, int64_t position, int count, const float* queries,
                       int64_t query_stride, float* out, int64_t out_stride);
+  // Writes packed codes, and the means of x^2, x level and level^2, for a multiple of 16 values.
+  void (*round_to_levels)(const LevelGrid&, const float* x, int width, uint8_t* codes,
+                          float* moments);
 };
 
 }  // namespace compress
