@@ -90,9 +90,12 @@ def _as_converted(reader: ModelReader) -> Iterator[tuple[str, list[Pending]]]:
 
 def _parts(config: PreTrainedConfig, name: str) -> list[str]:
     """mlx-lm's names for equal parts of a matrix's rows."""
-    is_dense_granite = config.model_type == "granitemoehybrid" and not config.num_local_experts
-    renames = GRANITE_4_DENSE if is_dense_granite else {}
-    for ours, theirs in (LFM2_MOE if config.model_type == "lfm2_moe" else renames).items():
+    renames: dict[str, list[str]] = {}
+    if config.model_type == "lfm2_moe":
+        renames = LFM2_MOE
+    elif config.model_type == "granitemoehybrid" and not config.num_local_experts:
+        renames = GRANITE_4_DENSE
+    for ours, theirs in renames.items():
         if name.endswith(ours):
             return [name.removesuffix(ours) + each for each in theirs]
     return [name]
