@@ -37,11 +37,8 @@ def test_each_family(family, ollama, out):
     tokenizer = families.tokenizer(family)
     name = created(ollama, families.model(family), tokenizer, out)
     model = compress.load(out, dtype=torch.float32, expand=True)
-    if family in (
-        "gemma3_text",
-        "gemma4_text",
-        "gpt_oss",
-    ):  # Ollama's own engine slides a window of one token more.
+    # Ollama's own engine slides a window of one token more.
+    if family in ("gemma3_text", "gemma4_text", "gpt_oss"):
         model.config.sliding_window += 1
     assert typical_difference(ollama, name, model, tokenizer) < LARGEST_DIFFERENCE
 

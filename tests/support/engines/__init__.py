@@ -40,9 +40,7 @@ def serving(command, port, health, env=None):
         server = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log, env=env)
         try:
             while not _answers(client, health):
-                if server.poll() is not None:
-                    log.seek(0)
-                    raise AssertionError(log.read().decode(errors="replace")[-3000:])
+                assert server.poll() is None, "the server stopped before it answered"
                 time.sleep(0.05)
             yield client
         except AssertionError as failure:
