@@ -21,3 +21,11 @@ def add_moments(sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor | None = No
     else:
         with fast_matmuls() if a.is_cuda else nullcontext():
             sums.addmm_(a.T, b)
+
+
+def mirror_upper(matrix: torch.Tensor, band: int = 256) -> None:
+    """Completes a symmetric matrix of which only the upper triangle is right."""
+    for start in range(0, len(matrix), band):
+        rows = slice(start, start + band)
+        matrix[rows, :start] = matrix[:start, rows].T
+        matrix[rows, rows] = matrix[rows, rows].triu() + matrix[rows, rows].triu(1).T

@@ -1,9 +1,15 @@
 """Trading the precision of torch's matmuls for speed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+BAND = 64
+MOST_EXPERTS = 512
 
 
 @contextmanager
@@ -18,6 +24,61 @@ def fast_matmuls() -> Iterator[None]:
     finally:
         for backend, precision in before.items():
             backend.fp32_precision = precision
+
+
+class _FastProducts(TorchFunctionMode):
+    """Linear layers in BF16, and attention by plain matmuls. Unlike autocast, it returns FP32."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.linear and not kwargs and _is_worth_halving(args[1]):
+            return func(*(each if each is None else each.bfloat16() for each in args)).float()
+        if func is functional.scaled_dot_product_attention and _is_plainly_causal(args, kwargs):
+            q, k, v = args
+            return _attention_in_bands(q, k, v, kwargs.get("scale"))
+        return func(*args, **kwargs)
+
+
+def _is_worth_halving(weight: torch.Tensor) -> bool:
+    """A short matrix takes little time, and may be a router whose choices rounding would change."""
+    return weight.dtype == torch.float32 and len(weight) > MOST_EXPERTS
+
+
+def _is_plainly_causal(args: Any, kwargs: dict[str, Any]) -> bool:
+    if len(args) != 3 or kwargs.get("attn_mask") is not None or kwargs.get("dropout_p"):
+        return False
+    q, k, _ = args
+    return bool(kwargs.get("is_causal")) and q.ndim == 4 and q.shape[2] == k.shape[2]
+
+
+def _attention_in_bands(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    """Causal attention, for a band of queries at a time. torch's own multiplies with MKL."""
+    queries = (q * (q.shape[-1] ** -0.5 if scale is None else scale)).unflatten(1, (k.shape[1], -1))
+    k, v = k.contiguous(), v.contiguous()
+    future = q.new_full((BAND, BAND), -torch.inf).triu(1)
+    outputs, stop = [], 0
+    for band in queries.split(BAND, dim=3):
+        count = band.shape[3]
+        stop += count
+        scores = band.flatten(2, 3) @ k[:, :, :stop].mT
+        scores.unflatten(2, (-1, count))[..., -count:] += future[:count, :count]
+        outputs.append((scores.softmax(-1) @ v[:, :, :stop]).unflatten(2, (-1, count)))
+    return torch.cat(outputs, dim=3).flatten(1, 2)
+
+
+@contextmanager
+def calibration_precision(device: torch.device) -> Iterator[None]:
+    """Runs a model's matmuls and attention as fast as the hardware can, for statistics.
+
+    A CPU without AMX multiplies BF16 only if it is given BF16, and is then over twice as fast.
+    """
+    in_bf16 = device.type == "cpu" and has_bf16_matmuls(device)
+    with fast_matmuls(), _FastProducts() if in_bf16 else nullcontext():
+        yield
 
 
 def has_bf16_matmuls(device: torch.device) -> bool:
