@@ -18,6 +18,12 @@ from compress.formats.normal_float import NonLinear, level_table, nearest_non_li
 BLOCK = 256
 
 
+def _between(first: float, last: float, count: int) -> tuple[float, ...]:
+    """Evenly spaced values. Those nearest the middle come first, so that they win ties."""
+    values = (first + (last - first) * index / (count - 1) for index in range(count))
+    return tuple(sorted(values, key=lambda value: abs(2 * value - first - last)))
+
+
 class KQuant(Grid):
     """The params are a group's whole step and offset, its integer fields, and its block's unit."""
 
@@ -59,8 +65,21 @@ class KQuant(Grid):
     def _needs(self, groups: torch.Tensor) -> torch.Tensor:
         """The least unit at which each of groups [rows, groups, columns] fits."""
 
+    def steps(self, tensors: Tensors) -> torch.Tensor:
+        """The groups' whole steps and any offsets, as FP32 [blocks, 1 or 2, block_groups]."""
+        if tensors["scales"].is_floating_point():  # In training, they come unpacked.
+            return tensors["scales"]
+        return self.fields(tensors) * self.units(tensors).float()[..., None]
+
+    def rescaled(self, tensors: Tensors, factors: torch.Tensor) -> torch.Tensor:
+        """The headers, with each block's weights multiplied by its one of `factors` [blocks]."""
+        units = (self.units(tensors) * factors[:, None]).half().view(torch.uint8)
+        headers = self.headers(tensors).clone()
+        headers[:, slice(4) if self.has_offsets else slice(-2, None)] = units
+        return headers.view(self.rows, -1)
+
     def decode(self, tensors: Tensors) -> torch.Tensor:
-        parts = self.fields(tensors) * self.units(tensors).float()[..., None]
+        parts = self.steps(tensors)
         codes = unpack_bits(tensors["codes"], self.bits, self.columns).float()
         groups = codes.view(-1, self.block_groups, self.group_size)
         return self.levels(groups, parts.transpose(0, 1)[..., None]).view(self.rows, self.columns)
@@ -89,7 +108,7 @@ class AffineKQuant(KQuant):
     """
 
     has_offsets = True
-    shifts: ClassVar[tuple[float, ...]] = (-0.125, 0.125, -0.375, 0.375)  # Of the levels, in steps.
+    shifts: ClassVar[tuple[float, ...]] = _between(-0.56, 0.56, 8)  # Of the levels, in steps.
 
     @property
     def _top(self) -> int:
@@ -115,8 +134,8 @@ class AffineKQuant(KQuant):
     def candidates(
         self, group: torch.Tensor, importance: torch.Tensor, frame: torch.Tensor
     ) -> torch.Tensor:
-        pairs = torch.cartesian_prod(group.new_tensor(self.shifts), group.new_tensor(self.searched))
-        return self._fit(group, pairs[:, 1:], pairs[:, :1], frame.expand(len(pairs), -1))
+        stretches, shifts = group.new_tensor(self.searched), group.new_tensor(self.shifts)
+        return self._fit(group, stretches[:, None], shifts[:, None, None], frame).flatten(1, 2)
 
     def fit(self, group: torch.Tensor, stretch: float, frame: torch.Tensor) -> torch.Tensor:
         return self._fit(group, stretch, 0.0, frame)
@@ -134,7 +153,8 @@ class AffineKQuant(KQuant):
         scale = ((high - low) * stretch / (self._top * frame)).round().clamp(1, most)
         offset = (scale * frame * (self._top / 2 + shift) - (high + low) / 2) / offset_unit
         offset = offset.round().clamp(0, most) * (low < 0)
-        return torch.stack([scale * frame, offset * offset_unit, scale, offset, frame])
+        params = scale * frame, offset * offset_unit, scale, offset, frame
+        return torch.stack(torch.broadcast_tensors(*params))
 
     def encode(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
         return (values + params[1]).div_(params[0]).round_().clamp_(0, self._top)
@@ -226,21 +246,21 @@ class Q3K(SignedKQuant):
 class Q4K(AffineKQuant):
     kind, bits, scale_bits = "q4_k", 4, 6
     group_size: Literal[32] = 32
-    searched = (0.99, 1.02, 0.96, 0.93, 0.89, 0.82)
+    searched = (1.0, *_between(0.82, 1.06, 11))
 
 
 @register_format
 class Q5K(AffineKQuant):
     kind, bits, scale_bits = "q5_k", 5, 6
     group_size: Literal[32] = 32
-    searched = (1.0, 1.02, 1.04, 0.98, 0.96, 0.93)
+    searched = (1.0, *_between(0.9, 1.08, 11))
 
 
 @register_format
 class Q6K(SignedKQuant):
     kind, bits, scale_bits = "q6_k", 6, 8
     group_size: Literal[16] = 16
-    searched = (1.0, 0.97, 0.99, 1.01, 1.03, 1.05, 1.07, 1.09, -1.03, -1.05, -1.07, -1.09)
+    searched = (1.0, *_between(0.96, 1.16, 23), *_between(-0.99, -1.16, 24))
 
 
 @register_format

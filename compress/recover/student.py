@@ -12,7 +12,8 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from compress.formats import Dense, Format, Tensors, TensorSpec, Weight
+from compress.formats import Dense, Format, KQuant, Tensors, TensorSpec, Weight
+from compress.formats.k_quants import BLOCK
 from compress.models.modules.convolution import Window
 from compress.models.modules.matrices import from_matrix
 from compress.models.modules.packed import PackedModule
@@ -164,6 +165,7 @@ class Student:
         for format in self._formats():
             specs = format.specs()
             count += sum(math.prod(specs[name].shape) for name in format.trainable())
+            count += sum(f.size // BLOCK for _, f in format.leaves() if isinstance(f, KQuant))
             if self._qat:
                 count += format.size
         return count

@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
-from compress.formats import Format, Integer, Masked, Node, Rounded, Tensors, Weight
+from compress.formats import Format, Integer, KQuant, Masked, Node, Rounded, Tensors, Weight
 from compress.formats.bits import pack_bits, unpack_bits
+from compress.formats.k_quants import BLOCK
 from compress.models.modules.packed import PackedLinear
 
 VALUE_UNIT = 0.2  # A row's values all move the same way at first, which adds up.
@@ -65,6 +66,15 @@ class Tunable(nn.Module):
         for name, grid in self._grids.items():
             codes = unpack_bits(weight.tensors[name], grid.bits, grid.columns)
             self.offsets[name] = Offset(codes, CODE_UNIT)
+        # A K type's scales are integers, so it trains one factor for each of its blocks.
+        self._blocked = {
+            f"{prefix}scales": leaf
+            for prefix, leaf in weight.format.leaves()
+            if isinstance(leaf, KQuant)
+        }
+        for name, leaf in self._blocked.items():
+            ones = torch.ones(leaf.size // BLOCK, device=weight.tensors[name].device)
+            self.offsets[name] = Offset(ones, SCALE_UNIT)
         self._in_bf16 = in_bf16
         self._keeps_indices = keeps_indices
         self._indices: torch.Tensor | None = None
@@ -80,6 +90,9 @@ class Tunable(nn.Module):
         for name, grid in self._grids.items():
             latent = tensors[name]  # The gradient goes straight through its rounding.
             tensors[name] = latent + (latent.round().clamp(0, 2**grid.bits - 1) - latent).detach()
+        for name, leaf in self._blocked.items():
+            steps = leaf.steps({"scales": self._tensors[name]})
+            tensors[name] = steps * tensors[name][:, None, None]
         rows = x.reshape(-1, x.shape[-1])
         dtype = torch.bfloat16 if self._in_bf16 and torch.is_grad_enabled() else x.dtype
         y = (rows.to(dtype) @ self._decoded(tensors).to(dtype).T).to(x.dtype)
@@ -111,6 +124,8 @@ class Tunable(nn.Module):
         for name, grid in self._grids.items():
             codes = self.offsets[name]().detach().round().clamp(0, 2**grid.bits - 1)
             tensors[name] = pack_bits(codes.to(torch.uint8), grid.bits)
+        for name, leaf in self._blocked.items():
+            tensors[name] = leaf.rescaled({"scales": self._tensors[name]}, tensors[name])
         return tensors
 
 

@@ -34,6 +34,22 @@ def test_training_lowers_the_loss_of_the_reloaded_model(source, tmp_path, steps,
     assert best < plain
 
 
+@pytest.mark.parametrize("scheme", ["Q2_K", "Q3_K"])
+def test_a_k_types_units_are_trained_and_its_integers_are_not(scheme, tmp_path):
+    source = tiny.save(tmp_path / "wide", tiny.model(intermediate_size=256))
+    steps = [{"scheme": scheme, "method": "rtn", "targets": "down_proj"}]
+    recipe = {"steps": [*steps, {"kind": "recover", "epochs": 2}]}
+    compress.run(source, tmp_path / "best", recipe=recipe, **TEXT)
+    compress.run(source, tmp_path / "plain", recipe={"steps": steps})
+    best, plain = (
+        compress.load(tmp_path / name).model.layers[0].mlp.down_proj.stored()
+        for name in ("best", "plain")
+    )
+    assert best.format.fields(best.tensors).equal(plain.format.fields(plain.tensors))
+    factors = best.format.units(best.tensors).float() / plain.format.units(plain.tensors)
+    assert 1e-3 < (factors - 1).abs().max() < 0.1
+
+
 @pytest.mark.parametrize("in_bf16", [False, True])
 def test_it_trains_with_and_without_bf16(source, out, monkeypatch, in_bf16):
     monkeypatch.setattr(distil.Distillation, "_in_bf16", in_bf16)
