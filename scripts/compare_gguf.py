@@ -1,20 +1,23 @@
 #!/usr/bin/env python
-"""Compares a release's GGUF files with llama.cpp's files of the same names, in llama.cpp itself.
+"""Compares a release's GGUF files with llama.cpp's own, in llama.cpp itself.
 
-Both tools calibrate on the same samples. llama-perplexity measures every file against the original
+Both tools calibrate on the same text. llama-perplexity measures every file against the original
 in FP16, on the second half of each window. It needs a llama.cpp tree built for this CPU:
 
     cmake -B build -DCMAKE_BUILD_TYPE=Release
     cmake --build build --target llama-imatrix llama-quantize llama-perplexity
 
-Each step's result is kept in --folder, so the same command resumes.
+Each figure is added to --table, and one that is there already is not measured again. The steps on
+the way are kept in --folder, so the same command resumes. size_curve.py draws the table.
 """
 
 import argparse
+import csv
 import re
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -22,6 +25,7 @@ from transformers import AutoTokenizer
 
 import compress
 from compress.display import Table
+from compress.kernels.precision import has_bf16_matmuls
 from compress.models.source import hub
 from compress.text.documents import documents
 from compress.text.samples import draw_samples
@@ -29,6 +33,8 @@ from compress.util.files import atomic_path
 
 SCHEMES = "Q2_K,Q3_K_M,IQ4_XS,Q4_K_M,Q5_K_M,Q6_K,Q8_0"
 WINDOW = 512
+THEIRS, NAMED, MIXED = "llama.cpp", "compress: the same types", "compress: its own mix"
+COLUMNS = "model", "series", "made by", "MB", "KL"
 
 
 def output_of(*command: object) -> str:
@@ -54,15 +60,10 @@ class Peer:
         self._given, self._folder = given, given.folder / "llama.cpp"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._threads = torch.get_num_threads()
-        self._original = once(self._folder / "F16.gguf", self._convert)
 
     def quantized(self, scheme: str) -> Path:
         text = once(self._folder / "calibration.txt", self._write_samples)
-        reading = self._reading(self._original, text, self._given.samples)
-        matrix = once(
-            self._folder / "imatrix.gguf",
-            lambda to: self._run("imatrix", *reading, "--no-ppl", "--parse-special", "-o", to),
-        )
+        matrix = once(self._folder / "imatrix.gguf", lambda to: self._write_importance(text, to))
         flags = "--imatrix", matrix, self._original
         return once(
             self._folder / f"{scheme}.gguf",
@@ -81,10 +82,20 @@ class Peer:
         )
         return float(re.findall(r"Mean\s+KLD:\s+(\S+)", printed.read_text())[0])
 
-    def _convert(self, to: Path) -> None:
+    @cached_property
+    def _original(self) -> Path:
+        return self._converted("F16")
+
+    def _converted(self, dtype: str) -> Path:
         script = self._given.llama_cpp / "convert_hf_to_gguf.py"
-        folder = hub.locate(self._given.model).folder
-        output_of(sys.executable, script, folder, "--outtype", "f16", "--outfile", to)
+        flags = hub.locate(self._given.model).folder, "--outtype", dtype.lower(), "--outfile"
+        path = self._folder / f"{dtype}.gguf"
+        return once(path, lambda to: output_of(sys.executable, script, *flags, to))
+
+    def _write_importance(self, text: Path, to: Path) -> None:
+        model = self._converted("BF16" if has_bf16_matmuls(torch.device("cpu")) else "F16")
+        reading = self._reading(model, text, self._given.samples)
+        self._run("imatrix", *reading, "--no-ppl", "--parse-special", "-o", to)
 
     def _write_samples(self, to: Path) -> None:
         tokenizer = AutoTokenizer.from_pretrained(self._given.model)
@@ -102,6 +113,60 @@ class Peer:
         return output_of(folder / f"llama-{tool}", *flags)
 
 
+class Figures:
+    """One model's rows of the table: the megabytes and the KL, by series and scheme."""
+
+    def __init__(self, path: Path, model: str) -> None:
+        self._path, self._model = path, model
+        once(path, lambda to: to.write_text(",".join(COLUMNS) + "\n"))
+
+    def get(self, series: str, scheme: str) -> tuple[float, float] | None:
+        key = [self._model, series, f"{scheme}.gguf"]
+        rows = (row for row in csv.reader(self._path.read_text().splitlines()) if row[:3] == key)
+        return next(((float(row[3]), float(row[4])) for row in rows), None)
+
+    def add(self, series: str, scheme: str, file: Path, kl: float) -> None:
+        megabytes = f"{file.stat().st_size // 100_000 / 10:.1f}"
+        with self._path.open("a", newline="") as table:
+            row = self._model, series, f"{scheme}.gguf", megabytes, f"{kl:.3g}"
+            csv.writer(table, lineterminator="\n").writerow(row)
+
+
+def compare(given: argparse.Namespace) -> Table:
+    peer, figures = Peer(given), Figures(given.table, given.model)
+    wanted = [(NAMED, scheme) for scheme in given.schemes.split(",") if scheme]
+    wanted += [(MIXED, scheme) for scheme in given.at_size_of.split(",") if scheme]
+    for _, scheme in wanted:
+        if not figures.get(THEIRS, scheme):
+            file = peer.quantized(scheme)
+            figures.add(THEIRS, scheme, file, peer.kl(file))
+
+    def label(series: str, scheme: str) -> str:
+        return scheme if series == NAMED else f"{figures.get(THEIRS, scheme)[0]}MB"
+
+    if missing := {label(*each): each for each in wanted if not figures.get(*each)}:
+        made = compress.release(
+            given.model,
+            given.folder / "release",
+            schemes=list(missing),
+            calib=given.calib,
+            samples=given.samples,
+            seq_len=WINDOW,
+            text=given.text,
+            windows=1,  # The card's own figures are not used here.
+        )
+        for entry in (each for each in made.entries if each.label in missing):
+            file = made.path / entry.path
+            figures.add(*missing[entry.label], file, peer.kl(file))
+    rows = []
+    for series, scheme in wanted:
+        (size, kl), (their_size, their_kl) = (figures.get(s, scheme) for s in (series, THEIRS))
+        ratios = f"{size / their_size:.3f}×", f"{kl / their_kl:.2f}×"
+        rows.append([series, scheme, f"{size:.1f}", f"{kl:.3g}", f"{their_kl:.3g}", *ratios])
+    header = ["Series", "Scheme", "MB", "KL", "llama.cpp's KL", "Size ratio", "KL ratio"]
+    return Table(header, rows, title=given.model)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -112,35 +177,12 @@ def main() -> None:
     parser.add_argument("--calib", required=True)
     parser.add_argument("--text", type=Path, required=True, help="a plain text to score")
     parser.add_argument("--folder", type=Path, required=True, help="one for each model and text")
-    parser.add_argument("--schemes", default=SCHEMES)
+    parser.add_argument("--table", type=Path, default=Path("docs/figures/gguf.csv"))
+    parser.add_argument("--schemes", default=SCHEMES, help="files that both tools make")
+    parser.add_argument("--at-size-of", default="", help="files whose size is our target")
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--windows", type=int, default=32)
-    given = parser.parse_args()
-
-    peer, schemes = Peer(given), given.schemes.split(",")
-    theirs = {scheme: peer.quantized(scheme) for scheme in schemes}
-    their_kl = {scheme: peer.kl(file) for scheme, file in theirs.items()}
-    made = compress.release(
-        given.model,
-        given.folder / "release",
-        schemes=schemes,
-        calib=given.calib,
-        samples=given.samples,
-        seq_len=WINDOW,
-        text=given.text,
-        windows=given.windows,
-    )
-    rows = []
-    for entry in (each for each in made.entries if each.label in schemes):
-        kl, other = peer.kl(made.path / entry.path), their_kl[entry.label]
-        sizes = (
-            f"{entry.nbytes / 1e6:.1f}",
-            f"{entry.nbytes / theirs[entry.label].stat().st_size:.3f}×",
-        )
-        losses = f"{kl:.3g}", f"{other:.3g}", f"{kl / other:.2f}×", f"{entry.accuracy.kl:.3g}"
-        rows.append([entry.label, *sizes, *losses])
-    header = ["Scheme", "MB", "Size ratio", "KL", "llama.cpp's own", "KL ratio", "KL in the card"]
-    print(Table(header, rows, title=given.model).markdown())
+    print(compare(parser.parse_args()).markdown())
 
 
 if __name__ == "__main__":
