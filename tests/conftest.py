@@ -71,7 +71,7 @@ def checkpoint(source, tmp_path_factory, _own_assets_cache):
 @pytest.fixture(scope="module")
 def exact_matmuls():
     """Calibrates in FP32 even on a CPU that has faster matmuls, whose noise would hide a slip."""
-    with patch("compress.pipeline.layerwise.statistics.fast_matmuls", nullcontext):
+    with patch("compress.pipeline.layerwise.statistics.calibration_precision", nullcontext):
         yield
 
 

@@ -1,5 +1,6 @@
 """Fitting a run's options to its model."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,8 @@ from compress.recipe import Recipe, RunOptions, make_recipe
 from compress.recipe.flags import for_ternary_weights, without_data
 
 DEFAULT_CALIBRATION = {"cpu": (64, 512), "cuda": (128, 2048)}  # Samples, and their tokens.
+# A narrow model takes fewer samples on a CPU: this many tokens a column of its widest input.
+TOKENS_PER_COLUMN, FEWEST_SAMPLES = 12, 32
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def open_job(model: BlockwiseModel, options: RunOptions, device: torch.device) -
     if recipe.needs_data:
         if not (options.dry_run and is_config_only(source)):
             _check_tokenizer(source)
-        recipe = _with_calibration(recipe, source, device)
+        recipe = _with_calibration(recipe, model, device)
     elif options.calib is not None:
         notes.append("The recipe needs no data, so the calibration text is not used.")
     if recipe.entropy:
@@ -90,8 +93,12 @@ def _check_tokenizer(source: Source) -> None:
         )
 
 
-def _with_calibration(recipe: Recipe, source: Source, device: torch.device) -> Recipe:
+def _with_calibration(recipe: Recipe, model: BlockwiseModel, device: torch.device) -> Recipe:
+    source = model.source
     samples, seq_len = DEFAULT_CALIBRATION[device.type]
+    if device.type == "cpu" and continues_text(source.model):
+        needed = math.ceil(TOKENS_PER_COLUMN * _widest_input(model) / seq_len)
+        samples = min(samples, max(FEWEST_SAMPLES, needed))
     asked, longest = recipe.calibration, context_length(source.config)
     if longest and asked.seq_len and asked.seq_len > longest:
         raise CompressError(
@@ -100,6 +107,12 @@ def _with_calibration(recipe: Recipe, source: Source, device: torch.device) -> R
         )
     seq_len = asked.seq_len or min(seq_len, longest or seq_len)
     return recipe.with_calibration(samples=asked.samples or samples, seq_len=seq_len)
+
+
+def _widest_input(model: BlockwiseModel) -> int:
+    """An expert sees only some of the tokens, so its inputs count as wider."""
+    widest = max((columns for _, columns in model.shapes.values()), default=0)
+    return widest * max((experts.down_proj.shape[0] for experts in model.fused.values()), default=1)
 
 
 def _check_model_suits(job: Job) -> None:

@@ -16,6 +16,7 @@ from compress.formats.bits import pack_bits
 from compress.formats.trellis import LEVELS, SEGMENT, STRIDE
 from compress.kernels.viterbi import best_paths
 from compress.solve import Layout, Options, Problem, register_method
+from compress.solve.pull import Pull
 
 # Multiples of the scale that suits Gaussian weights. More levels make clipping cost more.
 STRETCHES = {2: (1.02,), 3: (1.02,), 4: (0.98, 1.07), 5: (0.98, 1.1)}
@@ -43,14 +44,14 @@ def trellis(problem: Problem, format: Trellis, options: Options) -> Weight:
     """Searches for the best path through twice as many levels as its bits can name."""
     paths = _paths(problem.importance())
     order = torch.cat(paths)
-    upper = problem.factor(order.flip(0)).flip(0, 1)  # H = R Rᵀ, as in the sweep.
+    flipped = problem.factor(order.flip(0))
 
     def solve(rows: torch.Tensor, stretches: tuple[float, ...]) -> tuple[torch.Tensor, ...]:
         """Each row's codes, scales and loss, at the stretch that suits it best."""
         tried = rows.new_tensor(stretches)[:, None, None] * _fitting_scales(rows, format)
         scales = tried.half().flatten(0, 1)
         steps = format.by_column(scales).T[order]
-        codes, losses = _follow(rows.T[order].repeat(1, len(tried)), steps, upper, paths, format)
+        codes, losses = _follow(rows.T[order].repeat(1, len(tried)), steps, flipped, paths, format)
         best = losses.view(-1, len(rows)).argmin(0) * len(rows)
         best += torch.arange(len(rows), device=best.device)
         return codes[order.argsort()[:, None], best].T, scales[best], losses[best]
@@ -85,7 +86,7 @@ def _fitting_scales(rows: torch.Tensor, format: Trellis) -> torch.Tensor:
 def _follow(
     errors: torch.Tensor,
     steps: torch.Tensor,
-    upper: torch.Tensor,
+    flipped: torch.Tensor,
     paths: list[torch.Tensor],
     format: Trellis,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -95,15 +96,13 @@ def _follow(
     """
     codes = torch.empty_like(errors, dtype=torch.uint8)
     losses = torch.zeros_like(errors[0])
-    done = 0
+    pull, done = Pull(flipped, errors), 0
     for path in paths:
         span = slice(done, done + len(path))
-        r, step = upper[span, span], steps[done]
-        u = torch.linalg.solve_triangular(r, torch.eye(len(r), device=r.device), upper=True)
-        targets = errors[span].addmm(u.T, upper[:done, span].T @ errors[:done])
+        (u, targets), step = pull.targets(done, span.stop), steps[done]
         in_steps = torch.where(step > 0, targets / step, 0)
         feedback = u / u.diagonal()[:, None]
-        codes[span], levels, loss = best_paths(in_steps, feedback, r.diagonal() ** 2, format.bits)
+        codes[span], levels, loss = best_paths(in_steps, feedback, u.diagonal() ** -2, format.bits)
         errors[span] -= levels * step
         losses = losses + loss * step**2
         done = span.stop

@@ -1,7 +1,7 @@
 """The quantizing step: a scheme, a method, and the parts that all of them share."""
 
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -16,6 +16,7 @@ from compress.solve import METHODS, Layout, Method, Options
 ERROR_CORRECTION = 0.6
 BALANCED = 0.5  # The channel scaling that leaves inputs and weights alike.
 BEFORE_ROTATION = 0.35  # The least channel scaling that a rotated step has by default.
+FITTED = "fitted"  # Channel scales that are fitted to the groups, in place of a strength.
 TYPICAL_SHAPE = 4096, 4096
 
 
@@ -26,17 +27,22 @@ class Quantize(Section):
     group_size: int | None = None
     targets: Patterns = ()  # With none, every projection of every block.
     rotate: bool = False
-    channel_scaling: float = Field(default=0, ge=0, le=1)
+    channel_scaling: Annotated[float, Field(ge=0, le=1)] | Literal["fitted"] = 0
     low_rank: int = Field(default=0, ge=0)
     outliers: float = Field(default=0, ge=0, le=0.05)  # The fraction of each row.
     error_correction: float = Field(default=ERROR_CORRECTION, ge=0, le=1)
+    row_feedback: bool = True
     options: dict[str, Any] = Field(default_factory=dict, validate_default=True)
 
     @classmethod
     def _defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         method = METHODS[str(given.get("method", "gptq")).strip()]
         scheme = find_scheme(str(given.get("scheme", method.scheme)))
-        scaling = max(scheme.channel_scaling, BEFORE_ROTATION if given.get("rotate") else 0)
+        scaling: float | str = scheme.channel_scaling
+        if given.get("rotate"):
+            scaling = max(scheme.channel_scaling, BEFORE_ROTATION)
+        elif scaling and method.by_row and scheme.inputs is None:
+            scaling = FITTED
         takes_scaling = method.needs_data and not method.scale
         usual = {"scheme": scheme.name, "channel_scaling": scaling if takes_scaling else 0}
         return usual | dict(method.defaults or {})

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from compress.solve.problem import Problem
+from compress.solve.pull import Pull
 
 RUN = 32  # Columns take their feedback one by one only from the last few.
 
@@ -18,11 +19,10 @@ class Feedback:
     def __init__(self, problem: Problem) -> None:
         self._weight = problem.weight
         self._order = problem.importance().argsort(descending=True, stable=True)
-        self._diagonal, self._shares = problem.importance()[self._order].sqrt(), None
+        self._diagonal, self._flipped = problem.importance()[self._order].sqrt(), None
         if problem.hessian is not None:
-            upper = problem.factor(self._order.flip(0)).flip(0, 1)
-            self._diagonal = upper.diagonal().clone()
-            self._shares = upper.div_(self._diagonal).T.contiguous()
+            self._flipped = problem.factor(self._order.flip(0))
+            self._diagonal = self._flipped.diagonal().flip(0)
 
     def importance(self) -> torch.Tensor:
         """R²ⱼⱼ, by the weight's own columns."""
@@ -30,15 +30,18 @@ class Feedback:
 
     def run(self, round: Round) -> torch.Tensor:
         """The rounded matrix."""
-        errors, shares = self._weight.T[self._order].contiguous(), self._shares
+        errors = self._weight.T[self._order].contiguous()
+        pull = None if self._flipped is None else Pull(self._flipped, errors)
         rounded, columns = torch.empty_like(errors), self._order.tolist()
         for start in range(0, len(errors), RUN):
             targets = errors[start : start + RUN].clone()
-            if shares is not None:
-                targets.addmm_(shares[start : start + RUN, :start], errors[:start])
+            if pull:
+                r, pulled = pull.on(start, start + len(targets))
+                targets.addcdiv_(pulled, r.diagonal()[:, None])
+                shares = (r / r.diagonal()).T.contiguous()
             for at, target in enumerate(targets, start):
-                if shares is not None:
-                    target.addmv_(errors[start:at].T, shares[at, start:at])
+                if pull:
+                    target.addmv_(errors[start:at].T, shares[at - start, : at - start])
                 rounded[columns[at]] = result = round(columns[at], target)
                 errors[at] -= result
         return rounded.T.contiguous()

@@ -1,10 +1,12 @@
 """Find the Ŵ that minimises tr((W − Ŵ) H (W − Ŵ)ᵀ)."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from compress.formats import Transform
+from compress.kernels.linalg import cholesky_in_place, product
 
 DAMPING = 0.01
 
@@ -21,6 +23,17 @@ class Problem:
     notes: list[str] = field(default_factory=list)  # What the report should say about this solve.
     # How much an error in each output adds to the model's KL, if that has been measured.
     row_weights: torch.Tensor | None = None
+    row_gain: float = 1.0  # The fraction of that loss that feedback between the rows would leave.
+    # The last factor and the last transformed H, which problems with this H share.
+    _known: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def with_weight(
+        self, weight: torch.Tensor, row_weights: torch.Tensor | None = None
+    ) -> "Problem":
+        """The problem of other rows with the same inputs. H is not factored again for it."""
+        other = Problem(weight, self.hessian, self.notes, row_weights)
+        object.__setattr__(other, "_known", self._known)
+        return other
 
     def row_importance(self) -> torch.Tensor:
         return (
@@ -40,33 +53,37 @@ class Problem:
             order = torch.arange(len(diagonal), device=diagonal.device)
         if self.hessian is None:
             return diagonal.diag()
+        if "order" in self._known and self._known["order"].equal(order):
+            known: torch.Tensor = self._known["factor"]
+            return known
+        self._known.clear()
         for extra in (0.0, 0.1, 1.0, 10.0, 1e4):
-            # H is symmetric, so its transpose is a column-major H, which LAPACK factors in place.
-            lower = self.hessian[order[:, None], order].T
+            lower = self.hessian[order[:, None], order]
             lower.diagonal().mul_(1 + extra)
-            failed = lower.new_empty((), dtype=torch.int32)
-            torch.linalg.cholesky_ex(lower, out=(lower, failed))
-            if not failed:
+            if cholesky_in_place(lower):
                 if extra:
                     self.notes.append(f"damping was raised to {DAMPING + extra:g} for the solve")
+                self._known.update(order=order, factor=lower)
                 return lower
         raise FloatingPointError("its Hessian is not finite")
 
     def transformed(self, transform: Transform) -> "Problem":
         """The same problem for the inputs T x: W T⁻¹ and T H Tᵀ."""
-        hessian = None
-        if self.hessian is not None:
-            hessian = self.hessian.clone()
-            for side in (hessian, hessian.T):
+        if self._known.get("transform") is not transform:
+            self._known.clear()
+            hessian = None if self.hessian is None else self.hessian.clone()
+            for side in () if hessian is None else (hessian, hessian.T):
                 for rows in side.split(256):
                     rows.copy_(transform.apply(rows))
-        return Problem(transform.dual.apply(self.weight), hessian, self.notes, self.row_weights)
+            self._known.update(transform=transform, after=Problem(self.weight, hessian, self.notes))
+        after: Problem = self._known["after"]
+        return after.with_weight(transform.dual.apply(self.weight), self.row_weights)
 
     def error(self, approximation: torch.Tensor) -> float:
         """The objective at this approximation, relative to that at Ŵ = 0."""
 
         def energy(matrix: torch.Tensor) -> float:
-            weighted = matrix if self.hessian is None else matrix @ self.hessian
+            weighted = matrix if self.hessian is None else product(matrix, self.hessian)
             return float((weighted * matrix).sum(dtype=torch.float64))
 
         whole = energy(self.weight)

@@ -13,7 +13,8 @@ the weak directions of a sampled H are too weak, and a solver would hide its err
 
 import torch
 
-from compress.kernels.moments import add_moments
+from compress.kernels.linalg import divide_by_factored, product
+from compress.kernels.moments import add_moments, mirror_upper
 from compress.solve.problem import DAMPING, Problem
 
 # As many made-up tokens of white noise as this, for each column, join the real ones.
@@ -25,7 +26,7 @@ class Statistics:
         self.tokens = 0
         self._moment = torch.zeros(columns, columns, device=device)  # X̂ᵀX̂
         self._input_error: torch.Tensor | None = None  # X̂ᵀ(X − X̂)
-        self._drift: torch.Tensor | None = None  # X̂ᵀ drift
+        self._output_error: torch.Tensor | None = None  # X̂ᵀD
         self._notes: list[str] = []
         self._is_finished = False
 
@@ -33,19 +34,20 @@ class Statistics:
         self,
         x: torch.Tensor,
         input_error: torch.Tensor | None = None,
-        drift: torch.Tensor | None = None,
+        output_error: torch.Tensor | None = None,
     ) -> None:
-        """Takes X̂ and X − X̂ as [tokens, columns], and the drift as [tokens, rows]."""
+        """Takes X̂ as [tokens, columns], and either X − X̂ or D, which is [tokens, rows]."""
         self.tokens += len(x)
         add_moments(self._moment, x)
         if input_error is not None:
             self._input_error = _add_cross(self._input_error, x, input_error)
-        if drift is not None:
-            self._drift = _add_cross(self._drift, x, drift)
+        if output_error is not None:
+            self._output_error = _add_cross(self._output_error, x, output_error)
 
     def sums(self) -> list[torch.Tensor]:
         """The running sums, which processes add together before `finish`."""
-        return [sums for sums in (self._moment, self._input_error, self._drift) if sums is not None]
+        sums = self._moment, self._input_error, self._output_error
+        return [each for each in sums if each is not None]
 
     def median(self) -> float:
         """The median of H's diagonal. Call it before `finish`."""
@@ -56,7 +58,7 @@ class Statistics:
         if self._is_finished:  # Several groups may share it.
             return
         self._is_finished = True
-        _mirror_upper(self._moment)
+        mirror_upper(self._moment)
         diagonal = self._moment.div_(max(self.tokens, 1)).diagonal()
         if not diagonal.isfinite().all():
             raise FloatingPointError("its inputs are not finite")
@@ -71,19 +73,16 @@ class Statistics:
     def problem(self, weight: torch.Tensor, correction: float) -> Problem:
         """The problem for W [rows, columns], with α = `correction`."""
         problem = Problem(weight, self._moment, list(self._notes))
-        if self._input_error is None or not correction:
+        if not correction:
             return problem
-        lower = problem.factor()
-
-        def divide_by_hessian(matrix: torch.Tensor) -> torch.Tensor:
-            half = torch.linalg.solve_triangular(lower, matrix, upper=False)
-            return torch.linalg.solve_triangular(lower.T, half, upper=True)
-
-        if self._drift is None and weight.shape[0] > weight.shape[1]:  # The cheaper order.
-            shift = weight @ divide_by_hessian(self._input_error).T
+        if self._output_error is not None:
+            shift = divide_by_factored(self._output_error.T, problem.factor())
+        elif self._input_error is None:
+            return problem
+        elif weight.shape[0] > weight.shape[1]:  # The cheaper order.
+            shift = product(weight, divide_by_factored(self._input_error.T, problem.factor()).T)
         else:
-            cross = self._input_error @ weight.T
-            shift = divide_by_hessian(cross if self._drift is None else cross.add_(self._drift)).T
+            shift = divide_by_factored(product(weight, self._input_error), problem.factor())
         corrected = torch.add(weight, shift, alpha=correction / self.tokens)
         return Problem(corrected, self._moment, problem.notes)
 
@@ -93,10 +92,3 @@ def _add_cross(sums: torch.Tensor | None, x: torch.Tensor, other: torch.Tensor) 
         sums = x.new_zeros((x.shape[1], other.shape[1]))
     add_moments(sums, x, other)
     return sums
-
-
-def _mirror_upper(matrix: torch.Tensor, band: int = 256) -> None:
-    for start in range(0, len(matrix), band):
-        rows = slice(start, start + band)
-        matrix[rows, :start] = matrix[:start, rows].T
-        matrix[rows, rows] = matrix[rows, rows].triu() + matrix[rows, rows].triu(1).T

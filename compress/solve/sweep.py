@@ -1,8 +1,6 @@
 """Rounding column by column, with each column's error made up for by those still to come.
 
 This is GPTQ (Frantar et al., 2022) in the form of LDLQ (Chee et al., 2023), which never inverts H.
-With H = R Rᵀ and R upper-triangular, the objective is ‖(W − Ŵ) R‖². So given the errors E of
-the columns done, the best values for the next group G are W_G + E R_{done,G} U, where U = R_GG⁻¹.
 """
 
 import torch
@@ -10,6 +8,7 @@ import torch
 from compress.formats import Grid, Weight
 from compress.kernels import best_candidates, round_in_one_launch
 from compress.solve.problem import Problem
+from compress.solve.pull import Pull
 from compress.solve.search import best_params, cheapest
 
 # Wider groups are swept in parts of this many columns, so that most work is in large matmuls.
@@ -28,7 +27,6 @@ def sweep(problem: Problem, grid: Grid, *, scale_search: bool = True) -> Weight:
     """
     groups = _visiting_order(problem.importance(), grid.group_size)
     order = torch.cat([columns for _, columns in groups])
-    # Factoring in reverse order gives R with both axes flipped.
     flipped = problem.factor(order.flip(0))
     count = len(order)
     frames = grid.frame(problem.weight).expand(grid.rows, grid.groups)
@@ -36,16 +34,12 @@ def sweep(problem: Problem, grid: Grid, *, scale_search: bool = True) -> Weight:
     errors = problem.weight.T[order].contiguous()  # [columns, rows]: W, becoming W − Ŵ
     codes = torch.empty_like(errors, dtype=torch.uint8)
     params: dict[int, torch.Tensor] = {}
-    done = 0
+    pull, done = Pull(flipped, errors), 0
     for index, columns in groups:
         end = done + len(columns)
         while done < end:
             stop = min(done + PART, end)
-            r = flipped[count - stop :, count - stop : count - done].flip(0, 1)
-            u = torch.linalg.solve_triangular(
-                r[done:], torch.eye(stop - done, device=r.device), upper=True
-            )
-            targets = errors[done:stop].addmm(u.T, r[:done].T @ errors[:done])
+            u, targets = pull.targets(done, stop)
             importance = flipped.diagonal()[count - end : count - done].flip(0).square()
             if index in params:
                 candidates = params[index][:, None]

@@ -138,6 +138,12 @@ def test_a_size_budget_holds_for_the_file(words, out, tmp_path):
     assert len(set(types_in(file).values())) > 2
 
 
+def test_a_size_budget_gives_a_blocks_experts_one_type(words, out, tmp_path):
+    options = {"export_to": "gguf", "target_bits": 5.2, "effort": None} | tiny.calibration()
+    made(words, out, "mixtral", {}, **options)
+    assert len(set(types_in(compress.export(out, tmp_path / "m.gguf", format="gguf")).values())) > 2
+
+
 def test_what_it_cannot_hold_is_refused_with_the_command_that_works(words, out, tmp_path):
     made(words, out, settings={}, scheme="NF4")
     command = "compress run MODEL -o OUT --scheme Q4_K_M --export-to gguf"

@@ -58,7 +58,7 @@ def scaled(original, out, ignore=(), **step):
         ("gpt2", {"c_proj"}),
         ("gpt_neox", {"dense", "dense_4h_to_h"}),
         ("olmo2", {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}),
-        ("mixtral", {"up", "down"}),
+        ("mixtral", {"up"}),
         ("gpt_oss", {"up", "down"}),
     ],
 )

@@ -18,7 +18,10 @@ def correlated_inputs(tokens, columns, seed=0):
 
 def posed(matrix, x, original=None, drift=None, correction=1.0):
     statistics = Statistics(x.shape[1], x.device)
-    statistics.add(x, None if original is None else original - x, drift)
+    if drift is None:
+        statistics.add(x, None if original is None else original - x)
+    else:
+        statistics.add(x, output_error=(original - x) @ matrix.T + drift)
     statistics.finish()
     return statistics.problem(matrix, correction)
 

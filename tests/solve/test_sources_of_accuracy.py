@@ -9,12 +9,23 @@ from weights import random_matrix
 
 import compress
 from compress.decompose.svd import low_rank
-from compress.formats import Dense, Integer
+from compress.formats import Dense, Integer, Transform
 from compress.prune.masks import wanda
 from compress.prune.pattern import Pattern
-from compress.solve import Channels, InputProcessing, Layout, Problem, Statistics, statistics
+from compress.solve import (
+    Channels,
+    InputProcessing,
+    Layout,
+    Problem,
+    Profile,
+    Statistics,
+    pull,
+    statistics,
+)
+from compress.solve.channels import balancing_scales, fitted_scales
 from compress.solve.corrections import best_factors, plus_low_rank, plus_outliers
 from compress.solve.masked import round_kept
+from compress.solve.rows import gain_of_bands, solve_in_bands
 from compress.solve.search import best_params, nearest
 from compress.solve.sweep import sweep
 from compress.text.samples import draw_samples
@@ -139,26 +150,92 @@ def run_error(source, output, **step):
 
 
 @torch.no_grad()
-def test_a_run_gives_the_solver_the_residual_streams_drift(source, out, monkeypatch):
-    drifts = {}
+def test_a_run_gives_the_solver_what_the_residual_stream_lacks(source, out, monkeypatch):
+    lacking = {}
 
-    def add(self, x, input_error=None, drift=None, real=Statistics.add):
-        if drift is not None:
-            drifts.setdefault(self, []).append(drift.clone())
-        real(self, x, input_error, drift)
+    def add(self, x, input_error=None, output_error=None, real=Statistics.add):
+        if output_error is not None:
+            lacking.setdefault(self, []).append(output_error.clone())
+        real(self, x, input_error, output_error)
 
     monkeypatch.setattr(Statistics, "add", add)
-    compress.run(source, out, embedding_bits=16, **tiny.calibration())
+    recipe = {"steps": [{"channel_scaling": 0}], "embedding_bits": 16}
+    compress.run(source, out, recipe=recipe, **tiny.calibration())
     samples = torch.stack(draw_samples(tiny.texts(), tiny.tokenizer(), 8, 128, 0))
-    original, compressed = (
-        model(samples, output_hidden_states=True).hidden_states[1].flatten(0, 1)
-        for model in (tiny.model(), compress.load(out))
-    )
-    *_, second_attention, _ = drifts.values()
-    assert tiny.relative_error(torch.cat(second_attention), original - compressed) < 1e-2
+    original, compressed = tiny.model(), compress.load(out)
+    compressed.model.layers[1].mlp.down_proj = original.model.layers[1].mlp.down_proj
+    streams = []
+    for model in (original, compressed):
+        model.model.norm = torch.nn.Identity()
+        streams.append(model.model(samples).last_hidden_state.flatten(0, 1))
+    *_, last = lacking.values()
+    assert tiny.relative_error(torch.cat(last), streams[0] - streams[1]) < 0.05
 
 
 def test_a_run_calibrates_on_the_quantized_activations(source, tmp_path, monkeypatch):
     error = run_error(source, tmp_path / "with", scheme="W4A4")
     monkeypatch.setattr(InputProcessing, "seen", lambda self, x: x)
     assert error < run_error(source, tmp_path / "without", scheme="W4A4")
+
+
+def test_the_panels_of_a_sweep_change_nothing(problem, monkeypatch):
+    whole = problem.error(sweep(problem, GRID).decode())
+    monkeypatch.setattr(pull, "PANEL", 40)
+    assert problem.error(sweep(problem, GRID).decode()) == pytest.approx(whole, rel=1e-3)
+
+
+def test_later_rows_make_up_for_earlier_ones_by_as_much_as_is_predicted(problem):
+    gradients = inputs(4096, seed=7)
+    fisher = gradients.T @ gradients
+
+    def loss(weight):
+        error = weight.decode() - problem.weight
+        return float((fisher @ error * (error @ problem.hessian)).sum())
+
+    def solve(part):
+        return sweep(part, GRID.with_rows(len(part.weight)))
+
+    gain = loss(solve_in_bands(problem, fisher, solve)) / loss(solve(problem))
+    assert gain < 0.8
+    assert gain == pytest.approx(gain_of_bands(problem.weight, fisher), abs=0.15)
+
+
+def test_a_problem_is_factored_once_for_all_its_rows(problem):
+    first, second = (problem.with_weight(rows) for rows in problem.weight.chunk(2))
+    order = torch.arange(COLUMNS).flip(0)
+    assert first.factor(order) is second.factor(order.clone())
+    assert first.factor() is not second.factor(order)
+    assert not replace(first, hessian=2 * first.hessian).factor(order).equal(first.factor(order))
+
+
+def test_fitted_scales_beat_every_fixed_strength():
+    x = inputs(8192) + 30 * (torch.arange(COLUMNS) % 16 == 0)  # Large, and yet easy to predict.
+    weight = random_matrix(ROWS, COLUMNS) * (random_matrix(1, COLUMNS, 5) / 2).exp()
+    problem, profile = posed(x).with_weight(weight), Profile(COLUMNS, x.device, with_moments=True)
+    profile.add(x)
+    channels = profile.channels(weight)
+
+    def error(scales):
+        scaled = problem.transformed(Transform(scales))
+        return scaled.error(sweep(scaled, GRID).decode())
+
+    fixed = min(error(balancing_scales(channels, strength)) for strength in (0, 0.25, 0.5))
+    assert error(fitted_scales(channels, GRID.group_size)) < 0.9 * fixed
+
+
+def test_an_experts_tokens_count_by_their_gates(tmp_path, out, monkeypatch):
+    source, sizes = tiny.save(tmp_path / "mixture", tiny.model("mixtral")), []
+
+    def add(self, x, *errors, real=Statistics.add):
+        sizes.append(x.norm(dim=1))
+        real(self, x, *errors)
+
+    monkeypatch.setattr(Statistics, "add", add)
+    recipe = {"steps": [{"targets": "model.layers.0.mlp.experts.up.*"}], "embedding_bits": 16}
+    compress.run(source, out, recipe=recipe, **tiny.calibration())
+    inputs_seen, model = [], compress.load(out)
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: inputs_seen.append(args[0]))
+    tiny.logits(model, torch.stack(draw_samples(tiny.texts(), tiny.tokenizer(), 8, 128, 0)))
+    # A token's gates add up to one.
+    expected = float(inputs_seen[0].norm(dim=-1).sum())
+    assert float(torch.cat(sizes).sum()) == pytest.approx(expected, rel=1e-3)

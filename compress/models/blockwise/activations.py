@@ -82,7 +82,8 @@ class Activations:
     def _write(self, batch: int, tensor: torch.Tensor) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         # Writing over the last block's file is several times faster than filling fresh pages.
-        with self._path(batch).open("r+b" if self._path(batch).exists() else "wb") as file:
+        path = self._path(batch)
+        with path.open("r+b" if path.exists() else "wb", buffering=0) as file:
             np.save(file, tensor.cpu().contiguous().numpy(), allow_pickle=False)
 
     def _path(self, batch: int) -> Path:

@@ -81,10 +81,16 @@ class Trace:
         batches: Token ids.
         folder: For the hidden states.
         kept: For how many of the latest blocks the inputs are kept.
+        with_head: Whether the head is loaded, which `logits` needs.
     """
 
     def __init__(
-        self, model: BlockwiseModel, batches: list[torch.Tensor], folder: Path, kept: int
+        self,
+        model: BlockwiseModel,
+        batches: list[torch.Tensor],
+        folder: Path,
+        kept: int,
+        with_head: bool = True,
     ) -> None:
         self.model = model
         self.batches = batches
@@ -96,7 +102,8 @@ class Trace:
         heads = {name: tensors[first] for name, first in tied.items() if first in tensors}
         if (head := f"{model.structure.head}.weight") in tensors:
             heads[head] = tensors[head]
-        model.load(heads)
+        if with_head:
+            model.load(heads)
         self._calls = enter_blocks(model.recorder(), batches, model.device, self.before(0))
 
     def calls(self, block: int) -> list[Call]:

@@ -81,14 +81,14 @@ class BlockwiseModel:
         """Lends the model to one pass. Afterwards it is an empty skeleton again, for the next."""
         modules = {*self.module.modules(), *self.fused.values()}
         states = {module: _copied_state(module) for module in modules}
+        before = self.device, self.dtype
         try:
             yield self.move_to(device, dtype)
         finally:
             for module, state in states.items():
                 vars(module).clear()
                 vars(module).update(state)
-            self.device = CPU
-            self.dtype = torch.float32
+            self.device, self.dtype = before
 
     def recorder(self) -> Recorder:
         """Runs the model without its blocks, to learn what they, or the head, are called with."""

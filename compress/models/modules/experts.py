@@ -43,7 +43,7 @@ class SplitExperts(nn.Module):
         # Only the family's activation is wanted of it, so it keeps no parameters.
         shell = copy.copy(fused)
         shell._parameters = {}
-        self._activate: Any = shell._apply_gate if fused.has_gate else shell.act_fn
+        self.activate: Any = shell._apply_gate if fused.has_gate else shell.act_fn
         self._grouped: dict[str, Grouped] = {}
         self._key = operators.register(self)
 
@@ -138,12 +138,12 @@ class SplitExperts(nn.Module):
                 y += pad(bias, (0, 0, 0, 1))[chosen]
             return y.to(x.dtype)
 
-        y = project("down", self._activate(project("up", x[order // index.shape[1]])))
+        y = project("down", self.activate(project("up", x[order // index.shape[1]])))
         by_token = torch.empty_like(y).index_copy_(0, order, y).view(*index.shape, y.shape[1])
         return (by_token * gates[..., None]).sum(1).to(x.dtype)
 
     def run(self, expert: int, x: torch.Tensor) -> torch.Tensor:
-        return self._project("down", expert, self._activate(self._project("up", expert, x)))
+        return self._project("down", expert, self.activate(self._project("up", expert, x)))
 
     def _project(self, side: str, expert: int, x: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = getattr(self, side)[expert](x)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import nn
@@ -90,7 +91,24 @@ def find_feeders(
                 again = run()[unit[0]].flatten(0, -2)
             if (again / factors[sources]).allclose(x, rtol=1e-3, atol=1e-4):
                 feeders[unit] = Feeder(name, _one_copy_of(tuple(sources.tolist())), offset)
+    for name in dict.fromkeys(stage.experts for stage in stages if stage.experts):
+        feeders |= _expert_feeders(name, block.get_submodule(name), hidden.device)
     return feeders
+
+
+def _expert_feeders(name: str, experts: Any, device: torch.device) -> dict[Unit, Feeder]:
+    """Each expert's first matrix feeds its second, if half its outputs pass the gate linearly."""
+    outputs, width = _outputs(experts.up[0]), matrix_of(experts.down[0]).shape[1]
+    if outputs != 2 * width or hasattr(experts, f"{experts.fused_names['up']}_bias"):
+        return {}
+    y = torch.randn(4, outputs, generator=torch.Generator().manual_seed(0)).to(device)
+    factors = torch.logspace(-OCTAVES, OCTAVES, width, base=2, device=device)
+    scaled = torch.cat([y[:, :width], y[:, width:] * factors], dim=1)
+    if not (experts.activate(scaled) / factors).allclose(experts.activate(y), rtol=1e-3, atol=1e-4):
+        return {}
+    sources = _one_copy_of(tuple(range(width, outputs)))
+    indices = range(experts.num_experts)
+    return {(f"{name}.down.{e}",): Feeder(f"{name}.up.{e}", sources) for e in indices}
 
 
 @lru_cache(maxsize=16)

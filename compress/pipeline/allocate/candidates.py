@@ -132,17 +132,21 @@ class ExportCandidates(Candidates):
         super().__init__(index, recipe)
 
     def sets(self) -> list[tuple[str, ...]]:
-        if not self._exporter.fuses_projections:
-            return super().sets()
-        units = [
-            [f"{block}.{name}" for name in unit]
-            for block, stages in self._index.stages.items()
-            for stage in stages
-            for unit in stage.units
-        ]
-        units += [[end] for end in self._index.ends]
-        sets = (tuple(name for name in unit if name in self.treatments) for unit in units)
-        return list(filter(None, sets))
+        joined = list(self._exporter.format_sets(self._index.source.model))
+        if self._exporter.fuses_projections:
+            joined += [
+                [f"{block}.{name}" for name in unit]
+                for block, stages in self._index.stages.items()
+                for stage in stages
+                for unit in stage.units
+            ]
+        first: dict[str, str] = {}  # Of the earliest set that has the matrix.
+        for names in reversed(joined):
+            first |= dict.fromkeys(names, names[0])
+        sets: dict[str, list[str]] = {}
+        for name in self.treatments:
+            sets.setdefault(first.get(name, name), []).append(name)
+        return list(map(tuple, sets.values()))
 
     def options(self, name: str, figures: list[float] | None) -> list[Option]:
         """Candidates that don't fit the matrix's width become worse than leaving it alone."""

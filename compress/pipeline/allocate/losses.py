@@ -4,11 +4,11 @@ from functools import cached_property
 
 import torch
 
-from compress.formats import Format, Grid, Trellis
+from compress.formats import Format, Grid, Transform, Trellis
 from compress.pipeline.plan.treatment import Treatment
 from compress.prune.pattern import Pattern
 from compress.quant.trellis import trellis
-from compress.solve import Options, Problem
+from compress.solve import Channels, Options, Problem
 from compress.solve.feedback import Feedback
 from compress.solve.search import nearest
 
@@ -17,16 +17,23 @@ SAMPLED_VALUES = 1 << 15
 FACTORS_ROUNDING = 1.5
 
 
+def _folded(problem: Problem, treatment: Treatment) -> Transform | None:
+    """The channel scales that a neighbour is likely to take."""
+    if not treatment.scales_channels:
+        return None
+    energy, unexplained = problem.importance(), Feedback(problem).importance()
+    channels = Channels(problem.weight, energy, energy.sqrt(), unexplained, problem.row_weights)
+    return Transform(treatment.scales(channels, treatment.layout(*problem.weight.shape), True))
+
+
 class LossEstimator:
     """Estimates for one matrix. With error feedback, rounding leaves ½ Σ gᵢ · R²ⱼⱼ · errorᵢⱼ²."""
 
     def __init__(self, problem: Problem, usual: Treatment) -> None:
         """All roundings are taken to have the transform of `usual`."""
-        _, processing = usual.prepare_alone(problem)
+        transform = usual.prepare_alone(problem)[1].transform or _folded(problem, usual)
         self._plain = problem
-        self._problem = (
-            problem.transformed(processing.transform) if processing.transform else problem
-        )
+        self._problem = problem.transformed(transform) if transform else problem
         self._columns = Feedback(self._problem).importance()
         weight = self._problem.weight
         # Some rows stand for all, drawn by their part in the loss.
@@ -46,9 +53,12 @@ class LossEstimator:
                 self._plain.row_importance() @ self._components[:, treatment.factors.rank :] ** 2
             )
             return 0.5 * float(dropped.sum()) + FACTORS_ROUNDING * relative * self._whole
+        if layout.rank:
+            return relative * self._without(layout.rank)
+        loss = relative * self._whole
         if treatment.sparsity and treatment.sparsity.pattern:
-            return self._pruning(treatment.sparsity.pattern) + relative * self._whole
-        return relative * (self._without(layout.rank) if layout.rank else self._whole)
+            loss += self._pruning(treatment.sparsity.pattern)
+        return loss * self._plain.row_gain if treatment.weighs_outputs else loss
 
     def _relative_error(self, leaf: Format) -> float:
         if leaf not in self._errors:

@@ -17,7 +17,8 @@ import torch
 
 from compress.display import progress
 from compress.errors import naming_overflow
-from compress.kernels.precision import fast_matmuls
+from compress.kernels.moments import mirror_upper
+from compress.kernels.precision import calibration_precision
 from compress.models.blockwise.activations import in_batches
 from compress.models.blockwise.chain import Trace
 from compress.models.blockwise.model import BlockwiseModel
@@ -25,9 +26,10 @@ from compress.models.trace.stages import Stage
 from compress.models.trace.structure import Structure, matrix_of
 from compress.pipeline.plan.index import ModelIndex
 from compress.solve import Problem, Statistics
+from compress.solve.rows import add_gradients, gain_of_bands
 from compress.util.store import digest, open_cache
 
-REVISION = 2  # Of what is measured. Cached results of another are not used.
+REVISION = 3  # Of what is measured. Cached results of another are not used.
 LONGEST_SAMPLE = 1024
 TOKENS = {"cpu": 1 << 13, "cuda": 1 << 15}
 # Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
@@ -162,7 +164,7 @@ class _Analysis:
     def __init__(self, trace: Trace, index: ModelIndex, measure: Measure) -> None:
         self._trace = trace
         self._model = trace.model
-        self._stages = index.stages
+        self._index = index
         self._findings = Findings(index.structure, measure)
         self._tokens = sum(batch.numel() for batch in trace.batches)
         self._gradients: list[torch.Tensor] = []  # By batch, at the output of the next block to do.
@@ -172,12 +174,14 @@ class _Analysis:
         blocks = self._model.structure.blocks
         left_out: list[float] = []
         with progress("Analysing sensitivity", 3 * len(blocks)) as advance:
-            with fast_matmuls():
+            with calibration_precision(self._model.device):
                 for _ in self._trace.run_blocks():
                     advance(1)
             head_inputs, word_weights = self._back_through_head()
             for index in reversed(range(len(blocks))):
-                left_out.insert(0, self._back_through_block(index, self._stages[blocks[index]]))
+                left_out.insert(
+                    0, self._back_through_block(index, self._index.stages[blocks[index]])
+                )
                 advance(2)
         self._measure_ends(head_inputs, word_weights)
         return self._findings.fields(left_out)
@@ -190,7 +194,7 @@ class _Analysis:
         variances = []
         for batch, ids in enumerate(trace.batches):
             hidden = trace.last(batch).requires_grad_()
-            with torch.enable_grad(), fast_matmuls():
+            with torch.enable_grad(), calibration_precision(hidden.device):
                 logits = trace.logits(batch, hidden).flatten(0, 1)
                 chances = logits.detach().softmax(-1).nan_to_num_(1.0)
                 variances.append(chances.sum(0) - chances.square().sum(0))
@@ -212,17 +216,25 @@ class _Analysis:
         matrices = {name: matrix_of(block.get_submodule(name)) for unit in units for name in unit}
         inputs = {unit: Statistics(matrices[unit[0]].shape[1], model.device) for unit in units}
         squares = {name: matrix.new_zeros(len(matrix)) for name, matrix in matrices.items()}
+        fishers = {
+            name: matrices[name].new_zeros(2 * (len(matrices[name]),))
+            for stage in stages
+            for name in (() if stage.experts else stage.units[0])
+            if self._index.takes_row_feedback(prefix, name)
+        }
 
         def observe(name: str, statistics: Statistics | None, _: object, x: Any, y: Any) -> None:
             if statistics is not None:
                 statistics.add(x[0].detach().flatten(0, -2))
-            y.register_hook(partial(add_squares, squares[name]))
+            y.register_hook(partial(add_squares, name))
 
-        def add_squares(sums: torch.Tensor, gradient: torch.Tensor) -> None:
-            sums += gradient.flatten(0, -2).square().sum(0)
+        def add_squares(name: str, gradient: torch.Tensor) -> None:
+            squares[name] += gradient.flatten(0, -2).square().sum(0)
+            if name in fishers:
+                add_gradients(fishers[name], gradient.flatten(0, -2))
 
         left_out = 0.0
-        with ExitStack() as hooks, torch.enable_grad(), fast_matmuls():
+        with ExitStack() as hooks, torch.enable_grad(), calibration_precision(model.device):
             for unit in units:
                 for name in unit:
                     hook = partial(observe, name, inputs[unit] if name == unit[0] else None)
@@ -244,6 +256,10 @@ class _Analysis:
                 statistics.finish()
                 for name in unit:
                     problem = statistics.problem(matrices[name], correction=0)
+                    if name in fishers and fishers[name].any():
+                        mirror_upper(fishers[name])
+                        gain = gain_of_bands(matrices[name], fishers[name])
+                        problem = replace(problem, row_gain=gain)
                     rows = squares[name] / self._tokens
                     self._findings.record(f"{prefix}.{name}", problem, rows, ROW_FLOOR)
         model.unload(prefix)

@@ -1,6 +1,6 @@
 """Carrying out a plan, one part at a time."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ from compress.models.source.shards import Shards
 from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.distributed import ALONE, Team
+from compress.pipeline.layerwise.fishers import Fishers
 from compress.pipeline.layerwise.inputs import needs_profile, prepare_inputs
 from compress.pipeline.layerwise.sharing import Solved, pool, run_jobs
 from compress.pipeline.layerwise.solve import Solver
@@ -31,7 +32,7 @@ from compress.pipeline.plan.parts import Part, ProjectionGroup
 from compress.pipeline.plan.plan import Plan
 from compress.pipeline.plan.treatment import Treatment
 from compress.pipeline.workspace import Workspace
-from compress.solve import InputProcessing, Layout, Statistics
+from compress.solve import InputProcessing, Layout, Profile, Statistics
 
 
 class Compressor:
@@ -69,6 +70,8 @@ class Compressor:
         self._inputs = inputs or ResumableInputs(
             workspace.inputs_folder, plan.job.device, team.size > 1
         )
+        self._batches = batches
+        self._fishers = Fishers(plan, team, workspace.scratch / "fishers")
         self._feed: Feed | None = None
         index, mine = plan.index, batches[team.rank :: team.size]
         if batches and index.is_chain:
@@ -96,6 +99,7 @@ class Compressor:
         if done < self._workspace.parts_done:
             layers = {name for part in blocks[:done] for name in part.layouts}
             self._workspace.forget_after(done, layers)
+        self._measure_outputs(done)
         if self._feed:
             self._feed.resume(done)
             self._feed.start(done, self._provisional_embedding)
@@ -113,6 +117,9 @@ class Compressor:
     @property
     def part_count(self) -> int:
         return len(self._plan.parts)
+
+    def _measure_outputs(self, done: int) -> None:
+        self._fishers.measure(self._model, self._batches, done)
 
     def _restore(self, index: int, part: Part) -> None:
         """Loads a block that an interrupted run had finished."""
@@ -144,6 +151,7 @@ class Compressor:
         model.load(tensors)
         for name in part.layouts:  # The loaded copy is enough.
             tensors[f"{name}.weight"] = tensors[f"{name}.weight"].new_empty(0)
+        self._solver = replace(self._solver, fishers=self._fishers.of(part))
         solved, changed = self._solve_block(index, part)
         self._write(index + 1, tensors | changed, solved | exact)
         if not self._keeps_blocks:
@@ -153,7 +161,7 @@ class Compressor:
         """Returns the block's solved matrices, and the vectors that took channel scales."""
         if self._feed:
             return self._solve_calibrated(self._feed, index, part)
-        processing, changed, _ = prepare_inputs(self._model, str(part.block), part.groups, {})
+        processing, changed, _ = self._prepare_inputs(part, {})
         return self._solve(part, part.groups, processing, {}), changed
 
     def _solve_calibrated(
@@ -170,7 +178,7 @@ class Compressor:
             self._team,
         )
         profiles = calibration.profile([group for group in part.groups if needs_profile(group)])
-        processing, changed, folded = prepare_inputs(model, block, part.groups, profiles)
+        processing, changed, folded = self._prepare_inputs(part, profiles)
         by_stage = {
             stage: [g for g in part.groups if any(g.names[0] in unit for unit in stage.units)]
             for stage in part.stages
@@ -194,6 +202,12 @@ class Compressor:
             solved |= found
         feed.advance(index, calibration.run_compressed)
         return solved, changed
+
+    def _prepare_inputs(
+        self, part: Part, profiles: Mapping[ProjectionGroup, Profile]
+    ) -> tuple[dict[ProjectionGroup, InputProcessing], Tensors, Tensors]:
+        block, fishers = str(part.block), self._solver.fishers
+        return prepare_inputs(self._model, block, part.groups, profiles, fishers)
 
     def _run_original(
         self,

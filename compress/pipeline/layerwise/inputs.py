@@ -1,6 +1,7 @@
 """Settling what happens to each input of a block, before the block is calibrated."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -11,6 +12,7 @@ from compress.models.trace.feeders import scale_matrix
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.plan.parts import ProjectionGroup
 from compress.solve import InputProcessing, Profile
+from compress.solve.rows import OutputFisher
 
 
 def needs_profile(group: ProjectionGroup) -> bool:
@@ -23,6 +25,7 @@ def prepare_inputs(
     block: str,
     groups: list[ProjectionGroup],
     profiles: Mapping[ProjectionGroup, Profile],
+    fishers: Mapping[str, OutputFisher],
 ) -> tuple[dict[ProjectionGroup, InputProcessing], Tensors, Tensors]:
     """Folds scales into their feeders.
 
@@ -41,18 +44,22 @@ def prepare_inputs(
     # A group comes before the one that it feeds, and so chooses before its rows are scaled.
     for group in groups:
         layout = group.layout
-        if not (group.scaled or layout.has_transform or group in profiles):
+        is_folded = group.names[0] in folded  # By another group with the same input.
+        if is_folded or not (group.scaled or layout.has_transform or group in profiles):
             processing[group] = InputProcessing(inputs=layout.inputs)
             continue
-        members = [module.get_submodule(name) for name in group.names]
+        sharing = [g for g in groups if g is group or (group.feeder and g.feeder is group.feeder)]
+        names = [name for each in sharing for name in each.names]
+        members = [module.get_submodule(name) for name in names]
         weight = torch.cat([matrix_of(member) for member in members])
         with naming_overflow(f"{block}.{group.names[0]}"):
             channels = profiles.get(group, Profile(weight.shape[1], weight.device)).channels(weight)
+        channels = replace(channels, rows=_row_costs(block, sharing, fishers))
         layout = layout.with_rows(len(weight))
         scales = group.treatment.scales(channels, layout, group.scaled)
         if group.feeder:
             scales = group.feeder.fold(module, scales, dtype_of)
-            folded |= dict.fromkeys(group.names, scales)
+            folded |= dict.fromkeys(names, scales)
             for member in members:
                 scale_matrix(member, 1 / scales)
             vectors = module.get_submodule(group.feeder.name).named_parameters(group.feeder.name)
@@ -62,3 +69,19 @@ def prepare_inputs(
             order, layout = group.treatment.arrange(channels.scaled(scales), layout)
         processing[group] = InputProcessing.of(layout, channels, scales, order)
     return processing, changed, folded
+
+
+def _row_costs(
+    block: str,
+    groups: list[ProjectionGroup],
+    fishers: Mapping[str, OutputFisher],
+) -> torch.Tensor | None:
+    """What rounding each row of these groups costs, for weights of one size."""
+    costs = []
+    for group in groups:
+        bits = 8 * group.layout.leaf.nbytes / group.layout.leaf.size
+        for name in group.names:
+            if (fisher := fishers.get(f"{block}.{name}")) is None:
+                return None
+            costs.append(fisher.rows * 4**-bits)
+    return torch.cat(costs)

@@ -23,7 +23,8 @@ from compress.models.blockwise.model import BlockwiseModel
 from compress.models.blockwise.resumable import ResumableInputs
 from compress.models.trace.stages import Stage
 from compress.pipeline.layerwise.driver import Compressor, run_in_step
-from compress.pipeline.layerwise.inputs import needs_profile, prepare_inputs
+from compress.pipeline.layerwise.fishers import Fishers
+from compress.pipeline.layerwise.inputs import needs_profile
 from compress.pipeline.layerwise.sharing import Solved
 from compress.pipeline.layerwise.statistics import BlockCalibration
 from compress.pipeline.plan.parts import Part, ProjectionGroup
@@ -117,6 +118,7 @@ class _Shared:
 
     original: BlockCalibration
     folded: Tensors
+    fishers: Fishers
 
     def __init__(self, folder: Path, device: torch.device, has_borrowers: bool) -> None:
         self.has_borrowers = has_borrowers
@@ -146,12 +148,14 @@ class _Shared:
             moment.mul_(scales).mul_(scales[:, None])
         return statistics
 
-    def profile(self, name: str) -> Profile:
+    def profile(self, name: str, with_moments: bool) -> Profile:
         """That of one token, whose channels have the input's root mean squares."""
         kept = self._moments[name]
         profile = Profile(len(kept.diagonal), self._store.device)
         profile.add((kept.diagonal / max(kept.tokens, 1)).sqrt())
         profile.peaks *= TYPICAL_PEAK
+        if with_moments:
+            profile.statistics = self.statistics(name)
         return profile
 
 
@@ -169,6 +173,9 @@ class _Member(Compressor):
             model, task.plan, task.batches if inputs else [], task.workspace, inputs=inputs
         )
         self._shared = shared
+
+    def _measure_outputs(self, done: int) -> None:
+        self._fishers = self._shared.fishers
 
     def _solve_end(
         self,
@@ -188,6 +195,10 @@ class _Member(Compressor):
 
 
 class _Leader(_Member):
+    def _measure_outputs(self, done: int) -> None:
+        self._fishers.measure(self._model, self._batches, done)
+        self._shared.fishers = self._fishers
+
     def _compress_block(self, index: int, part: Part) -> None:
         self._shared.start_part()
         super()._compress_block(index, part)
@@ -240,8 +251,10 @@ class _Follower(_Member):
 class _Borrower(_Member):
     def _solve_block(self, index: int, part: Part) -> tuple[dict[str, Solved], Tensors]:
         shared, groups = self._shared, part.groups
-        profiles = {g: shared.profile(g.names[0]) for g in groups if needs_profile(g)}
-        processing, changed, folded = prepare_inputs(self._model, str(part.block), groups, profiles)
+        profiles = {
+            g: shared.profile(g.names[0], g.fits_to_moments) for g in groups if needs_profile(g)
+        }
+        processing, changed, folded = self._prepare_inputs(part, profiles)
         solved: dict[str, Solved] = {}
         for group in groups:
             name, statistics = group.names[0], {}

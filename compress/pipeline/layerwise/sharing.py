@@ -32,6 +32,8 @@ def pool(team: Team, gathered: Statistics | Profile) -> None:
     team.reduce(gathered.sums())
     if isinstance(gathered, Profile):
         team.reduce([gathered.peaks], largest=True)
+        if gathered.statistics:
+            pool(team, gathered.statistics)
 
 
 def run_jobs(team: Team, jobs: Sequence[Job]) -> dict[str, Solved]:

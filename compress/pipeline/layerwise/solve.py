@@ -1,7 +1,8 @@
 """Posing the matrices' problems, and handing them to the recipe's methods."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -13,6 +14,7 @@ from compress.pipeline.layerwise.sharing import Solved, solve_by_rows
 from compress.pipeline.plan.assign import Assignment
 from compress.pipeline.plan.treatment import Treatment
 from compress.solve import Channels, InputProcessing, Layout, Problem, Statistics
+from compress.solve.rows import OutputFisher, solve_in_bands
 
 ERROR_SAMPLES = 128  # Rows from which a layer's error is estimated.
 SLAB_VALUES = 1 << 23  # Of the embedding and the head.
@@ -25,10 +27,12 @@ class Solver:
     Attributes:
         row_weights: Those of the sensitivity analysis by matrix, if there was one.
         team: The processes that share each solve.
+        fishers: The Fisher information at the outputs of the matrices that have it, by name.
     """
 
     row_weights: Mapping[str, torch.Tensor]
     team: Team
+    fishers: Mapping[str, OutputFisher] = field(default_factory=dict)
 
     def solve_group(
         self,
@@ -88,21 +92,30 @@ class Solver:
     ) -> dict[str, Solved]:
         problem = self._problem(matrices, treatment, statistics)
 
-        def solve(rows: slice) -> Weight:
-            part = replace(problem, weight=problem.weight[rows])
-            return treatment.solve(part, layout.with_rows(len(part.weight)), processing)
+        has_free_rows = treatment.has_free_rows(layout)
 
-        splits = treatment.has_free_rows(layout)
-        weight = solve_by_rows(self.team, len(problem.weight), splits, solve)
-        weight = weight.to(problem.weight.device)
+        def solve(whole: Problem) -> Weight:
+            def some(rows: slice) -> Weight:
+                part = whole.with_weight(whole.weight[rows], whole.row_weights)
+                return treatment.solve(part, layout.with_rows(len(part.weight)), processing)
 
-        solved, start = {}, 0
-        for name, matrix in matrices.items():
-            rows = slice(start, start + len(matrix))
-            part = weight.take(rows) if len(matrices) > 1 else weight
-            solved[name] = _checked(name, part, replace(problem, weight=problem.weight[rows]))
-            start = rows.stop
-        return solved
+            weight = solve_by_rows(self.team, len(whole.weight), has_free_rows, some)
+            return weight.to(whole.weight.device)
+
+        heights = [len(matrix) for matrix in matrices.values()]
+        parts = dict(
+            zip(matrices, map(problem.with_weight, problem.weight.split(heights)), strict=True)
+        )
+        fishers = {name: self.fishers[name].matrix for name in matrices if name in self.fishers}
+        if has_free_rows and any(fisher is not None for fisher in fishers.values()):
+            weights = [
+                solve(part) if fisher is None else solve_in_bands(part, fisher, solve)
+                for part, fisher in zip(parts.values(), map(fishers.get, parts), strict=True)
+            ]
+        else:
+            weights = _split(solve(problem), heights)
+        pairs = zip(parts.items(), weights, strict=True)
+        return {name: _checked(name, weight, part) for (name, part), weight in pairs}
 
     def _problem(
         self,
@@ -118,6 +131,12 @@ class Solver:
             weights = torch.cat([self.row_weights[name] for name in matrices])
             problem = replace(problem, row_weights=weights.to(stacked))
         return problem
+
+
+def _split(weight: Weight, heights: list[int]) -> list[Weight]:
+    if len(heights) == 1:
+        return [weight]
+    return [weight.take(slice(*edges)) for edges in pairwise(accumulate(heights, initial=0))]
 
 
 def _checked(name: str, weight: Weight, problem: Problem) -> Solved:

@@ -1,7 +1,7 @@
 """Gathering each stage's statistics, from the original block and the one being compressed."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compress.kernels.precision import fast_matmuls
+from compress.kernels.precision import calibration_precision
 from compress.models.blockwise.activations import Activations, BlockInputs
 from compress.models.modules.matrices import matmul_inputs
 from compress.models.trace.block_call import Call, StopForward, patched
@@ -17,10 +17,12 @@ from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.distributed import ALONE, Team
 from compress.pipeline.layerwise.sharing import pool
+from compress.pipeline.layerwise.tail import Tail
 from compress.pipeline.plan.parts import ProjectionGroup
 from compress.solve import InputProcessing, Profile, Statistics
 
 Listener = Callable[[Any], None]
+Observers = Mapping[str, tuple[InputProcessing, Statistics]]  # By projection.
 PROFILE_BATCHES = 4
 
 
@@ -56,7 +58,10 @@ class BlockCalibration:
 
     def profile(self, groups: list[ProjectionGroup]) -> dict[ProjectionGroup, Profile]:
         """The sizes of these groups' input channels, before anything in the block is compressed."""
-        profiles = {group: Profile(group.layout.leaf.columns, self._device) for group in groups}
+        profiles = {
+            group: Profile(group.layout.leaf.columns, self._device, group.fits_to_moments)
+            for group in groups
+        }
         listeners = {group.names[0]: profile.add for group, profile in profiles.items()}
         # A few batches show the sizes, unless their tokens are shared out among experts.
         routed = any(stage.experts for stage in self._stages)
@@ -65,7 +70,7 @@ class BlockCalibration:
         for batch, rank in (divmod(index, team.size) for index in range(0, count, stride)):
             if groups and rank == team.rank:
                 skipping = self._without_experts_from(self._stages[-1])
-                with self._listening(listeners, {}), skipping, fast_matmuls():
+                with self._listening(listeners, {}), skipping:
                     self._calls[batch](self._block, self._inputs.compressed[batch])
         for profile in profiles.values():
             pool(team, profile)
@@ -78,13 +83,13 @@ class BlockCalibration:
         """
         # An expert's tokens differ between the two models, so there is nothing to compare.
         self._corrected = [stage for stage in corrected if stage.experts is None]
+        readers = [stage for stage in self._corrected if not stage.gain]
+        writers = self._writers() + [stage for stage in self._corrected if stage.gain]
         for batch, call in enumerate(self._calls):
             hidden = self._inputs.original[batch]
-            inputs = {
-                _first(stage): self._saver("input", stage, batch) for stage in self._corrected
-            }
-            added = {_first(s): self._saver("original", s, batch) for s in self._writers()}
-            with self._listening(inputs, added), fast_matmuls():
+            inputs = {_first(s): self._saver("input", s, batch) for s in readers}
+            added = {_first(s): self._saver("original", s, batch) for s in writers}
+            with self._listening(inputs, added):
                 outputs[batch] = call(self._block, hidden)
 
     def reuse_original(
@@ -101,41 +106,56 @@ class BlockCalibration:
         self, stage: Stage, processing: Mapping[ProjectionGroup, InputProcessing]
     ) -> dict[ProjectionGroup, Statistics]:
         """Returns the statistics of these groups' inputs, after any activation quantization."""
-        first: dict[
-            object, ProjectionGroup
-        ] = {}  # Groups that see the same inputs share their statistics.
+        # Groups that see the same inputs share their statistics.
+        first: dict[object, ProjectionGroup] = {}
         sharing = {
             group: first.setdefault(group if each.inputs or stage.experts else None, group)
             for group, each in processing.items()
         }
-        processing = {group: processing[group] for group in first.values()}
-        statistics = {g: Statistics(g.layout.leaf.columns, self._device) for g in processing}
-
-        def observe(batch: int, hidden: torch.Tensor, x: torch.Tensor) -> None:
-            drift = None
-            if stage in self._corrected and stage.gain is not None:
-                drift = _rows(self._drift(stage, batch, hidden).div_(stage.gain))
-            for group, each in processing.items():
-                seen, error = each.seen(_rows(x)), None
-                if stage in self._corrected:
-                    error = _rows(self._original_input(stage, batch)).sub_(seen)
-                statistics[group].add(seen, error, drift)
-            raise StopForward
-
-        def observe_expert(group: ProjectionGroup, x: torch.Tensor) -> None:
-            statistics[group].add(processing[group].seen(x))
-
-        def listeners(batch: int, hidden: torch.Tensor) -> dict[str, Listener]:
-            if stage.experts is None:
-                return {_first(stage): partial(observe, batch, hidden)}
-            return {group.names[0]: partial(observe_expert, group) for group in processing}
-
-        if processing:
-            with self._without_experts_from(stage):
-                self._pass(self._stages.index(stage), listeners)
+        statistics = {g: Statistics(g.layout.leaf.columns, self._device) for g in first.values()}
+        observers = {g.names[0]: (processing[g], each) for g, each in statistics.items()}
+        if observers:
+            (self._observe_experts if stage.experts else self._observe)(stage, observers)
         for gathered in statistics.values():
             pool(self._team, gathered)
         return {group: statistics[leader] for group, leader in sharing.items()}
+
+    def _observe(self, stage: Stage, observers: Observers) -> None:
+        def observe(batch: int, hidden: torch.Tensor, x: torch.Tensor) -> None:
+            if self._may_end_child(stage):
+                self._store("own", stage)[batch] = x
+            for processing, statistics in observers.values():
+                seen = processing.seen(_rows(x))
+                if stage not in self._corrected:
+                    statistics.add(seen)
+                elif stage.gain:
+                    statistics.add(seen, output_error=self._lacking(stage, batch, hidden, seen))
+                else:
+                    statistics.add(seen, _rows(self._original_input(stage, batch)).sub_(seen))
+            raise StopForward
+
+        def listeners(batch: int, hidden: torch.Tensor) -> dict[str, Listener]:
+            return {_first(stage): partial(observe, batch, hidden)}
+
+        self._pass(self._stages.index(stage), listeners)
+
+    def _observe_experts(self, stage: Stage, observers: Observers) -> None:
+        """An expert's error counts by the weight that the router gives it for the token."""
+        routing: list[torch.Tensor] = []
+
+        def note_routing(_: nn.Module, args: Any, kwargs: Any) -> None:
+            routing[:] = [*args, *kwargs.values()][1:3]
+
+        def observe(name: str, x: torch.Tensor) -> None:
+            (processing, statistics), (chosen, gates) = observers[name], routing
+            its_gates = gates[chosen == int(name.rpartition(".")[2])]
+            statistics.add(processing.seen(x) * its_gates[:, None].to(x))
+
+        listeners: dict[str, Listener] = {name: partial(observe, name) for name in observers}
+        experts = self._block.get_submodule(str(stage.experts))
+        noting = experts.register_forward_pre_hook(note_routing, with_kwargs=True)
+        with noting, self._without_experts_from(stage):
+            self._pass(self._stages.index(stage), lambda batch, hidden: listeners)
 
     def watch(self, stage: Stage, name: str, listen: Listener) -> None:
         """Shows `listen` the inputs of a module, just before the stage is compressed."""
@@ -162,6 +182,11 @@ class BlockCalibration:
             _child(s) for s in self._stages[done:]
         }
         replayed = dict(self._finished)
+        tails = [
+            Tail(self._block, _first(stage), self._store("own", stage))
+            for stage in self._stages[:done]
+            if self._has_store("own", stage) and _child(stage) not in replayed
+        ]
         for batch, call in enumerate(self._calls):
             hidden = self._inputs.compressed[batch]
             savers = {_first(stage): self._saver("compressed", stage, batch) for stage in writers}
@@ -173,8 +198,11 @@ class BlockCalibration:
                 for child in replayed
             }
             listening = self._listening(listeners(batch, hidden), savers)
-            precision = fast_matmuls() if hidden.is_cuda else nullcontext()
-            with listening, precision, patched(replays), suppress(StopForward):
+            with ExitStack() as stack:
+                for tail in tails:
+                    stack.enter_context(tail.shortcut(batch))
+                for context in (listening, patched(replays), suppress(StopForward)):
+                    stack.enter_context(context)
                 output = call(self._block, hidden)
                 if outputs is not None:
                     outputs[batch] = output
@@ -185,6 +213,12 @@ class BlockCalibration:
         names = (n for each in later if each.experts for unit in each.units for n in unit)
         modules = map(self._block.get_submodule, names)
         return patched({each: partial(_zeros, len(matrix_of(each))) for each in modules})
+
+    def _may_end_child(self, stage: Stage) -> bool:
+        """Whether the stage is the last of several in one child, and is a single plain matmul."""
+        siblings = [each for each in self._stages if _child(each) == _child(stage)]
+        is_plain = not isinstance(self._block.get_submodule(_first(stage)), nn.Conv2d)
+        return is_plain and siblings[1:][-1:] == [stage] and len(stage.units[0]) == 1
 
     def _save_child(self, child: str, batch: int, output: Any) -> None:
         """Stores a finished child's output, so that attention need not run for each later stage."""
@@ -207,6 +241,15 @@ class BlockCalibration:
         factors = self._rescaled.get(_first(stage))
         return x if factors is None else x.mul_(factors)
 
+    def _lacking(
+        self, stage: Stage, batch: int, hidden: torch.Tensor, x: torch.Tensor
+    ) -> torch.Tensor:
+        """What a writer's outputs for x lack, to make the residual stream the original's."""
+        assert stage.gain
+        wanted = _rows(self._recorded("original", stage)[batch])
+        wanted.add_(_rows(self._drift(stage, batch, hidden)), alpha=1 / stage.gain)
+        return wanted.sub_(self._block.get_submodule(_first(stage)).forward(x))
+
     def _drift(self, stage: Stage, batch: int, hidden: torch.Tensor) -> torch.Tensor:
         """The original's residual stream minus ours, where the stage's output joins it."""
         drift = self._inputs.original[batch].sub_(hidden)
@@ -221,6 +264,9 @@ class BlockCalibration:
 
     def _store(self, kind: str, stage: Stage) -> Activations:
         return self._named_store(f"{kind}-{self._stages.index(stage)}")
+
+    def _has_store(self, kind: str, stage: Stage) -> bool:
+        return f"{kind}-{self._stages.index(stage)}" in self._stores
 
     def _recorded(self, kind: str, stage: Stage) -> Activations:
         return self._original_stores[f"{kind}-{self._stages.index(stage)}"]
@@ -242,7 +288,8 @@ class BlockCalibration:
             for name, listen in outputs.items():
                 hook = partial(lambda listen, _, args, output: listen(output), listen)
                 hooks.enter_context(self._block.get_submodule(name).register_forward_hook(hook))
-            yield
+            with calibration_precision(self._device):
+                yield
 
 
 def _zeros(width: int, x: torch.Tensor) -> torch.Tensor:

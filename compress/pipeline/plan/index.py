@@ -84,6 +84,20 @@ class ModelIndex:
         """That of the projections, if they take so many bytes."""
         return 8 * nbytes / max(1, self.projection_size)
 
+    @property
+    def width(self) -> int:
+        """That of a language model's residual stream."""
+        return int(self.source.config.get_text_config().hidden_size)
+
+    def takes_row_feedback(self, block: str, name: str) -> bool:
+        """Whether a matrix is short enough to measure how the errors of its rows combine.
+
+        An MLP's first matrices are not. Nor is one whose rows may yet take channel scales.
+        """
+        rows, columns = self.shape(f"{block}.{name}")
+        is_feeder = any(each.name == name for each in self.feeders[block].values())
+        return rows <= max(self.width, 2 * columns) and not is_feeder
+
     def is_head(self, end: str) -> bool:
         """Whether the model multiplies by this end, and doesn't only look up its rows."""
         structure = self.structure
@@ -99,7 +113,7 @@ def index_model(model: BlockwiseModel, recipe: Recipe) -> ModelIndex:
     feeders: dict[str, dict[Unit, Feeder]] = {block: {} for block in structure.blocks}
     for block, (hidden, call) in route.arrivals.items():
         stages[block] = find_stages(module.get_submodule(block), call, hidden)
-        if recipe.scales_channels:
+        if recipe.scales_channels or recipe.calibrates_weights:
             feeders[block] = find_feeders(module.get_submodule(block), call, hidden, stages[block])
 
     # A block may read a layer's weight without calling it, and such a layer must stay dense.

@@ -10,6 +10,7 @@ from compress.models.trace.stages import Stage
 from compress.pipeline.plan.assign import Assignment
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.treatment import Treatment
+from compress.recipe.quantize import FITTED
 from compress.solve import Layout
 
 
@@ -30,6 +31,13 @@ class ProjectionGroup:
     layout: Layout
     scaled: bool = False
     feeder: Feeder | None = None
+
+    @property
+    def fits_to_moments(self) -> bool:
+        """Whether its scales follow the inputs' correlations. An MLP's wide inputs have few."""
+        step, leaf = self.treatment.quantize, self.layout.leaf
+        is_fitted = bool(step and self.scaled and step.channel_scaling == FITTED)
+        return is_fitted and not (self.layout.is_down and leaf.columns > leaf.rows)
 
 
 @dataclass(frozen=True)
@@ -131,11 +139,23 @@ def _groups(index: ModelIndex, block: str, assignment: Assignment) -> list[Proje
         alike: dict[object, list[str]] = {}
         for name in filter(treatments.__contains__, unit):
             alike.setdefault(treatments[name].key, []).append(name)
+        feeder = feeders.get(unit) if fixed.isdisjoint(unit) else None
+        plain = []
         for members in map(tuple, alike.values()):
             treatment = treatments[members[0]]
             layout = treatment.layout(*index.shape(f"{block}.{members[0]}"), is_down=unit in downs)
-            groups.append(_group(members, treatment, layout, feeders.get(members)))
+            plain.append(ProjectionGroup(members, treatment, layout))
+        if len(plain) > 1 and not all(map(_can_share_scales, plain)):
+            feeder = None
+        groups += [_group(each.names, each.treatment, each.layout, feeder) for each in plain]
     return groups
+
+
+def _can_share_scales(group: ProjectionGroup) -> bool:
+    """Whether it can take scales that are fitted for all projections of its input together."""
+    step = group.treatment.quantize
+    is_fitted = bool(step and step.channel_scaling == FITTED and group.treatment.scales_channels)
+    return is_fitted and not (group.layout.has_transform or group.layout.inputs)
 
 
 def _group(

@@ -11,9 +11,9 @@ from compress.errors import CompressError
 from compress.formats import Dense, Grid, Lossless, Masked, Weight
 from compress.prune.masks import MASKS
 from compress.recipe import Decompose, Prune, Quantize
-from compress.recipe.quantize import TYPICAL_SHAPE
+from compress.recipe.quantize import FITTED, TYPICAL_SHAPE
 from compress.solve import Channels, InputProcessing, Layout, Problem
-from compress.solve.channels import balancing_scales
+from compress.solve.channels import balancing_scales, fitted_scales
 from compress.solve.compose import solve_layout
 from compress.solve.masked import solve_kept
 
@@ -75,6 +75,12 @@ class Treatment:
         return bool(by_ranks or (self.quantize and self.quantize.solver.weighs_rows))
 
     @property
+    def weighs_outputs(self) -> bool:
+        step = self.quantize
+        is_able = step and step.solver.by_row and step.solver.needs_data and not self.factors
+        return bool(step and is_able and step.row_feedback)
+
+    @property
     def scales_channels(self) -> bool:
         return bool(self.quantize and self.quantize.scales_channels and not self.factors)
 
@@ -107,7 +113,10 @@ class Treatment:
                 whole = step.layout(layout.leaf.rows, layout.leaf.columns).leaf
                 layout = replace(layout, leaf=whole)
             return step.solver.scale(channels, layout, step.method_options())
-        return balancing_scales(channels, step.channel_scaling if step and is_scaled else 0)
+        strength = step.channel_scaling if step and is_scaled else 0
+        if strength != FITTED:
+            return balancing_scales(channels, float(strength))
+        return fitted_scales(channels, getattr(layout.leaf, "group_size", layout.leaf.columns))
 
     def arrange(self, channels: Channels, layout: Layout) -> tuple[torch.Tensor | None, Layout]:
         """The order of the input channels, if they are permuted, and the layout for it."""

@@ -1,0 +1,80 @@
+"""Error feedback from row to row, for a loss that weighs the outputs too.
+
+To second order, an error E adds ½ tr(G E H Eᵀ) to the model's KL, where G is the Fisher information
+at the matrix's outputs. Solvers see only H. Here the rows are solved in a few bands, and each band
+makes up for the errors of those before it, as later columns do in GPTQ. This is a coarse form of
+YAQA (Tseng et al., 2025, https://arxiv.org/abs/2505.22988).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch.nn.functional import normalize
+
+from compress.formats import Weight
+from compress.kernels.moments import add_moments
+from compress.solve.problem import Problem
+from compress.solve.pull import Pull
+
+BANDS = 6
+# Of G's diagonal. It stands for all that the product of two factors misses.
+DAMPING = 0.4
+PREDICTIONS_DAMPING = 0.05  # With it, the predicted gains match those in a whole model's KL.
+
+
+@dataclass(frozen=True)
+class OutputFisher:
+    """What errors in a matrix's outputs cost.
+
+    Attributes:
+        rows: G's diagonal, on a scale that all matrices of a block share.
+        matrix: G up to a factor, if it was measured.
+    """
+
+    rows: torch.Tensor
+    matrix: torch.Tensor | None = None
+
+
+def solve_in_bands(
+    problem: Problem, fisher: torch.Tensor, solve: Callable[[Problem], Weight]
+) -> Weight:
+    """Solves the costliest rows first. `solve` must treat each row alone."""
+    order, flipped = _factored(problem.weight, fisher, DAMPING)
+    errors = problem.weight[order]  # W, becoming W − Ŵ
+    pull = Pull(flipped, errors)
+    bands = []
+    for start, stop in _bands(len(order)):
+        _, targets = pull.targets(start, stop)
+        bands.append(solve(problem.with_weight(targets)).to(errors.device))
+        errors[start:stop] -= bands[-1].decode()
+    return Weight.stack(bands).take(order.argsort())
+
+
+def gain_of_bands(weight: torch.Tensor, fisher: torch.Tensor) -> float:
+    """The fraction of the loss that `solve_in_bands` is expected to leave."""
+    order, flipped = _factored(weight, fisher, PREDICTIONS_DAMPING)
+    r, sizes = flipped.flip(0, 1).square_(), weight.square().mean(1)[order]
+    left = sum(float(sizes[a:b] @ r[a:b, a:b].sum(1)) for a, b in _bands(len(order)))
+    return left / max(float(sizes @ r.sum(1)), 1e-30)
+
+
+def _factored(
+    weight: torch.Tensor, fisher: torch.Tensor, damping: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The order of the rows, and G's factor in the reverse of that."""
+    damped = fisher.clone()
+    diagonal = damped.diagonal()
+    diagonal += damping * diagonal + damping / 8 * diagonal[diagonal > 0].median()
+    order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
+    return order, Problem(weight.T, damped).factor(order.flip(0))
+
+
+def _bands(rows: int) -> list[tuple[int, int]]:
+    return list(pairwise(sorted({rows * band // BANDS for band in range(BANDS + 1)})))
+
+
+def add_gradients(moment: torch.Tensor, gradients: torch.Tensor) -> None:
+    """Adds [tokens, rows] to G's upper triangle. All count alike, or a few would swamp it."""
+    add_moments(moment, normalize(gradients, eps=1e-30))
