@@ -31,7 +31,7 @@ class Quantize(Section):
     low_rank: int = Field(default=0, ge=0)
     outliers: float = Field(default=0, ge=0, le=0.05)  # The fraction of each row.
     error_correction: float = Field(default=ERROR_CORRECTION, ge=0, le=1)
-    row_feedback: bool = True
+    weigh_outputs: bool = True  # By gradients. See solve/fisher.py.
     options: dict[str, Any] = Field(default_factory=dict, validate_default=True)
 
     @classmethod

@@ -1,20 +1,16 @@
 """Error feedback from row to row, for a loss that weighs the outputs too.
 
-To second order, an error E adds ½ tr(G E H Eᵀ) to the model's KL, where G is the Fisher information
-at the matrix's outputs. Solvers see only H. Here the rows are solved in a few bands, and each band
-makes up for the errors of those before it, as later columns do in GPTQ. This is a coarse form of
-YAQA (Tseng et al., 2025, https://arxiv.org/abs/2505.22988).
+The loss is tr(G E H Eᵀ), as fisher.py explains, and solvers see only H. Here the rows are
+solved in a few bands, and each band makes up for the errors of those before it, as later columns do
+in GPTQ. This is a coarse form of YAQA (Tseng et al., 2025, https://arxiv.org/abs/2505.22988).
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch.nn.functional import normalize
 
 from compress.formats import Weight
-from compress.kernels.moments import add_moments
 from compress.solve.problem import Problem
 from compress.solve.pull import Pull
 
@@ -22,19 +18,6 @@ BANDS = 6
 # Of G's diagonal. It stands for all that the product of two factors misses.
 DAMPING = 0.4
 PREDICTIONS_DAMPING = 0.05  # With it, the predicted gains match those in a whole model's KL.
-
-
-@dataclass(frozen=True)
-class OutputFisher:
-    """What errors in a matrix's outputs cost.
-
-    Attributes:
-        rows: G's diagonal, on a scale that all matrices of a block share.
-        matrix: G up to a factor, if it was measured.
-    """
-
-    rows: torch.Tensor
-    matrix: torch.Tensor | None = None
 
 
 def solve_in_bands(
@@ -73,8 +56,3 @@ def _factored(
 
 def _bands(rows: int) -> list[tuple[int, int]]:
     return list(pairwise(sorted({rows * band // BANDS for band in range(BANDS + 1)})))
-
-
-def add_gradients(moment: torch.Tensor, gradients: torch.Tensor) -> None:
-    """Adds [tokens, rows] to G's upper triangle. All count alike, or a few would swamp it."""
-    add_moments(moment, normalize(gradients, eps=1e-30))

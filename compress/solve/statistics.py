@@ -28,6 +28,7 @@ class Statistics:
         self._input_error: torch.Tensor | None = None  # X̂ᵀ(X − X̂)
         self._output_error: torch.Tensor | None = None  # X̂ᵀD
         self._notes: list[str] = []
+        self._sinks: list[torch.Tensor] = []
         self._is_finished = False
 
     def add(
@@ -43,6 +44,10 @@ class Statistics:
             self._input_error = _add_cross(self._input_error, x, input_error)
         if output_error is not None:
             self._output_error = _add_cross(self._output_error, x, output_error)
+
+    def emphasise(self, sinks: torch.Tensor) -> None:
+        """Has `finish` add SᵀS to H, after the damping."""
+        self._sinks.append(sinks)
 
     def sums(self) -> list[torch.Tensor]:
         """The running sums, which processes add together before `finish`."""
@@ -69,6 +74,8 @@ class Statistics:
             self._notes.append("the calibration inputs were singular, and damping filled the gaps")
         identity += PRIOR * len(diagonal) / max(self.tokens, len(diagonal))
         diagonal += DAMPING * diagonal + (DAMPING + identity) * (live.median() if len(live) else 1)
+        for sinks in filter(len, self._sinks):
+            self._moment.addmm_(sinks.T, sinks)
 
     def problem(self, weight: torch.Tensor, correction: float) -> Problem:
         """The problem for W [rows, columns], with α = `correction`."""

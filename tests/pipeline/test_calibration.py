@@ -8,6 +8,7 @@ from transformers.models.llama import modeling_llama
 import compress
 from compress.pipeline.layerwise import fishers, solve
 from compress.pipeline.layerwise.statistics import BlockCalibration
+from compress.solve import Statistics, fisher
 from compress.text.samples import draw_samples
 
 
@@ -50,7 +51,7 @@ def test_the_fisher_information_is_that_of_a_whole_backward_pass(source, out, mo
     [
         ("llama", {"targets": ["q_proj", "v_proj", "up_proj", "down_proj"]}, 4),
         ("llama", {"targets": "down_proj", "method": "trellis"}, 2),
-        ("llama", {"row_feedback": False}, 0),
+        ("llama", {"weigh_outputs": False}, 0),
         ("llama", {"scheme": "NVFP4A16"}, 0),
         ("mixtral", {"targets": "experts"}, 8),
     ],
@@ -88,3 +89,24 @@ def test_attention_runs_once_for_the_compressed_model_to_the_same_result(
     more, expected = run("long")
     assert found == expected
     assert more - fewer == 2 * 3  # In each of two blocks, all batches but the first.
+
+
+def test_sinks_reach_the_solver_with_the_channel_scales_of_their_inputs(source, out, monkeypatch):
+    monkeypatch.setattr(fisher, "SINK_RATIO", 0)
+    real, given = Statistics.emphasise, []
+    monkeypatch.setattr(Statistics, "emphasise", lambda *call: given.append(call[1]) or real(*call))
+    recipe = {"steps": [{"targets": ["layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"]}]}
+    compress.run(source, out, recipe=recipe, **tiny.calibration())
+    for_scales, _, for_solver, _ = given
+    scaled, original = (
+        each.model.layers[0].post_attention_layernorm.weight
+        for each in (compress.load(out), tiny.model())
+    )
+    assert len(for_solver) == fisher.MOST_SINKS
+    assert tiny.relative_error(for_solver, for_scales * scaled / original) < 1e-5
+
+
+@pytest.mark.parametrize(("width", "samples"), [(128, 32), (2048, 48), (8192, 64)])
+def test_the_samples_follow_the_widest_input(width, samples, tmp_path, out):
+    source = tiny.save(tmp_path / "source", tiny.model(intermediate_size=width))
+    assert compress.run(source, out, dry_run=True).plan.recipe.calibration.samples == samples

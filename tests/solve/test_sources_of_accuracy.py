@@ -24,6 +24,7 @@ from compress.solve import (
 )
 from compress.solve.channels import balancing_scales, fitted_scales
 from compress.solve.corrections import best_factors, plus_low_rank, plus_outliers
+from compress.solve.fisher import FisherSums
 from compress.solve.masked import round_kept
 from compress.solve.rows import gain_of_bands, solve_in_bands
 from compress.solve.search import best_params, nearest
@@ -239,3 +240,25 @@ def test_an_experts_tokens_count_by_their_gates(tmp_path, out, monkeypatch):
     # A token's gates add up to one.
     expected = float(inputs_seen[0].norm(dim=-1).sum())
     assert float(torch.cat(sizes).sum()) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_sink_is_found_by_its_gradient_and_spared_the_errors():
+    x, gradients = inputs(4096), random_matrix(4096, ROWS, 4)
+    x[::512], gradients[::512] = random_matrix(1, COLUMNS, 5), 100 * gradients[::512]
+    sums = FisherSums((ROWS, COLUMNS), 4, False, x.device)
+    for batch, given in enumerate(zip(x.chunk(4), gradients.chunk(4), strict=True)):
+        sums.add(batch, *given)
+    fisher = sums.finish(len(x))
+    assert len(fisher.sinks) == 8
+    assert fisher.rows.mean() == pytest.approx(gradients[1:512].square().mean(), rel=0.05)
+
+    def loss(sinks):
+        gathered = Statistics(COLUMNS, x.device)
+        gathered.add(x)
+        gathered.emphasise(sinks)
+        gathered.finish()
+        problem = gathered.problem(random_matrix(ROWS, COLUMNS), 0)
+        errors = x @ (sweep(problem, GRID).decode() - problem.weight).T
+        return (errors * gradients).square().sum()
+
+    assert loss(fisher.sinks) < 0.2 * loss(fisher.sinks[:0])

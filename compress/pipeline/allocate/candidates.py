@@ -55,7 +55,8 @@ class Candidates:
             return self._figures(name, problem) if name in self.treatments else []
 
         names = list(self.treatments)
-        return Measure(figures, (type(self).__name__, names, self._export_to, self._target.trellis))
+        key = type(self).__name__, names, self._export_to, self._target.trellis
+        return Measure(figures, key, weighs_outputs=True)
 
     def sets(self) -> list[tuple[str, ...]]:
         """The matrices that must take the same option."""

@@ -17,7 +17,6 @@ import torch
 
 from compress.display import progress
 from compress.errors import naming_overflow
-from compress.kernels.moments import mirror_upper
 from compress.kernels.precision import calibration_precision
 from compress.models.blockwise.activations import in_batches
 from compress.models.blockwise.chain import Trace
@@ -26,10 +25,11 @@ from compress.models.trace.stages import Stage
 from compress.models.trace.structure import Structure, matrix_of
 from compress.pipeline.plan.index import ModelIndex
 from compress.solve import Problem, Statistics
-from compress.solve.rows import add_gradients, gain_of_bands
+from compress.solve.fisher import FisherSums
+from compress.solve.rows import gain_of_bands
 from compress.util.store import digest, open_cache
 
-REVISION = 3  # Of what is measured. Cached results of another are not used.
+REVISION = 4  # Of what is measured. Cached results of another are not used.
 LONGEST_SAMPLE = 1024
 TOKENS = {"cpu": 1 << 13, "cuda": 1 << 15}
 # Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
@@ -44,10 +44,12 @@ class Measure:
     Attributes:
         figures: Takes a matrix's name and problem, and gives figures for its options.
         key: All that those depend on, for the cache.
+        weighs_outputs: Whether the solver will protect attention sinks, and feed back between rows.
     """
 
     figures: Callable[[str, Problem], list[float]]
     key: object
+    weighs_outputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ class _Analysis:
     def __init__(self, trace: Trace, index: ModelIndex, measure: Measure) -> None:
         self._trace = trace
         self._model = trace.model
-        self._index = index
+        self._index, self._measure = index, measure
         self._findings = Findings(index.structure, measure)
         self._tokens = sum(batch.numel() for batch in trace.batches)
         self._gradients: list[torch.Tensor] = []  # By batch, at the output of the next block to do.
@@ -215,23 +217,25 @@ class _Analysis:
         units = [unit for stage in stages for unit in stage.units]
         matrices = {name: matrix_of(block.get_submodule(name)) for unit in units for name in unit}
         inputs = {unit: Statistics(matrices[unit[0]].shape[1], model.device) for unit in units}
-        squares = {name: matrix.new_zeros(len(matrix)) for name, matrix in matrices.items()}
-        fishers = {
-            name: matrices[name].new_zeros(2 * (len(matrices[name]),))
-            for stage in stages
-            for name in (() if stage.experts else stage.units[0])
-            if self._index.takes_row_feedback(prefix, name)
+        routed = {name for stage in stages if stage.experts for (name,) in stage.units}
+        batches, weighs_outputs = len(self._trace.batches), self._measure.weighs_outputs
+        sums = {
+            name: FisherSums(
+                matrix.shape,
+                batches,
+                weighs_outputs
+                and name not in routed
+                and self._index.takes_row_feedback(prefix, name),
+                model.device,
+            )
+            for name, matrix in matrices.items()
         }
 
         def observe(name: str, statistics: Statistics | None, _: object, x: Any, y: Any) -> None:
             if statistics is not None:
                 statistics.add(x[0].detach().flatten(0, -2))
-            y.register_hook(partial(add_squares, name))
-
-        def add_squares(name: str, gradient: torch.Tensor) -> None:
-            squares[name] += gradient.flatten(0, -2).square().sum(0)
-            if name in fishers:
-                add_gradients(fishers[name], gradient.flatten(0, -2))
+            has_sinks = weighs_outputs and name not in routed
+            y.register_hook(partial(sums[name].add, batch, x[0].detach() if has_sinks else None))
 
         left_out = 0.0
         with ExitStack() as hooks, torch.enable_grad(), calibration_precision(model.device):
@@ -246,22 +250,24 @@ class _Analysis:
                 left_out += float(((output - hidden).detach() * gradient).sum(-1).square().sum())
                 (self._gradients[batch],) = torch.autograd.grad(output, hidden, gradient)
 
+        fishers = {name: each.finish(self._tokens) for name, each in sums.items()}
         for stage in (stage for stage in stages if stage.experts):
             # An expert that this text never reached may still matter to another.
-            usual = torch.stack([squares[unit[0]].mean() for unit in stage.units]).mean()
-            for unit in stage.units:
-                squares[unit[0]] += ROW_FLOOR * usual
+            rows = [fishers[name].rows for (name,) in stage.units]
+            usual = torch.stack(rows).mean()
+            for each in rows:
+                each.add_(ROW_FLOOR * usual)
         for unit, statistics in inputs.items():
             with naming_overflow(f"{prefix}.{unit[0]}"):
+                for name in unit:
+                    statistics.emphasise(fishers[name].sinks)
                 statistics.finish()
                 for name in unit:
-                    problem = statistics.problem(matrices[name], correction=0)
-                    if name in fishers and fishers[name].any():
-                        mirror_upper(fishers[name])
-                        gain = gain_of_bands(matrices[name], fishers[name])
+                    problem, fisher = statistics.problem(matrices[name], 0), fishers[name]
+                    if fisher.matrix is not None:
+                        gain = gain_of_bands(matrices[name], fisher.matrix)
                         problem = replace(problem, row_gain=gain)
-                    rows = squares[name] / self._tokens
-                    self._findings.record(f"{prefix}.{name}", problem, rows, ROW_FLOOR)
+                    self._findings.record(f"{prefix}.{name}", problem, fisher.rows, ROW_FLOOR)
         model.unload(prefix)
         return 0.5 * left_out / self._tokens
 

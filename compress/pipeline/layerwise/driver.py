@@ -207,7 +207,11 @@ class Compressor:
         self, part: Part, profiles: Mapping[ProjectionGroup, Profile]
     ) -> tuple[dict[ProjectionGroup, InputProcessing], Tensors, Tensors]:
         block, fishers = str(part.block), self._solver.fishers
-        return prepare_inputs(self._model, block, part.groups, profiles, fishers)
+        prepared = prepare_inputs(self._model, block, part.groups, profiles, fishers)
+        scales = {f"{block}.{name}": each for name, each in prepared[2].items()}
+        scaled = {name: each.with_scaled_inputs(scales.get(name)) for name, each in fishers.items()}
+        self._solver = replace(self._solver, fishers=scaled)
+        return prepared
 
     def _run_original(
         self,
@@ -239,6 +243,10 @@ class Compressor:
                 statistics.pop(group, None),
             )
 
+        for group, each in statistics.items():
+            for name in group.names:
+                if fisher := self._solver.fishers.get(f"{part.block}.{name}"):
+                    each.emphasise(fisher.sinks)
         return run_jobs(self._team, [partial(solve, group) for group in groups])
 
     def _compress_outside(self, part: Part) -> None:

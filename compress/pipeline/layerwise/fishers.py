@@ -1,6 +1,6 @@
 """A backward pass through the original, which measures the Fisher information at each output."""
 
-from collections.abc import Mapping
+import math
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from compress.display import progress
-from compress.kernels.moments import mirror_upper
 from compress.kernels.precision import calibration_precision
 from compress.models.blockwise.activations import HOST, Activations
 from compress.models.blockwise.chain import Trace
@@ -19,31 +18,26 @@ from compress.models.source.kinds import continues_text
 from compress.pipeline.distributed import Team
 from compress.pipeline.plan.parts import Part
 from compress.pipeline.plan.plan import Plan
-from compress.solve.rows import OutputFisher, add_gradients
+from compress.solve.fisher import FisherSums, OutputFisher
 
 FEWEST_TOKENS = 4096
 TOKENS_PER_CHANNEL = {"cpu": 4, "cuda": 8}  # Of the residual stream.
 
 
 class Fishers:
-    """Measures the matrices of a plan that use it, and keeps the results in `folder`."""
+    """Measures the matrices of a plan that use it. Each whole G is kept in `folder`."""
 
     def __init__(self, plan: Plan, team: Team, folder: Path) -> None:
         self._plan, self._team, self._folder = plan, team, folder
-        self._store = Activations(folder / "matrices", HOST)
+        self._matrices = Activations(folder / "matrices", HOST)
         self._slots: dict[str, int] = {}
-        self._rows: dict[str, torch.Tensor] = {}
+        self._found: dict[str, OutputFisher] = {}  # By site, on the host and without the matrix.
 
     def of(self, part: Part) -> dict[str, OutputFisher]:
         """Those of a block's matrices that were measured."""
-        sites = {name: site for name, site in _sites(part).items() if site in self._rows}
+        sites = {name: site for name, site in _sites(part).items() if site in self._found}
         found = {site: self._read(site) for site in set(sites.values())}
         return {name: found[site] for name, site in sites.items()}
-
-    def _read(self, name: str) -> OutputFisher:
-        device = self._plan.job.device
-        matrix = self._store[self._slots[name]].to(device).float() if name in self._slots else None
-        return OutputFisher(self._rows[name].to(device), matrix)
 
     def measure(self, model: BlockwiseModel, batches: list[Any], first_block: int) -> None:
         """Takes the first of all processes' batches. Blocks before `first_block` are left out."""
@@ -54,72 +48,72 @@ class Fishers:
         if not (batches and is_wanted and is_text and index.is_chain and index.structure.head):
             return
         tokens = max(FEWEST_TOKENS, TOKENS_PER_CHANNEL[device.type] * index.width)
-        count = max(team.size, -(-tokens // batches[0].numel()))
-        mine = batches[team.rank : count : team.size]
+        batches = batches[: max(team.size, math.ceil(tokens / batches[0].numel()))]
         self._folder.mkdir(parents=True, exist_ok=True)
         with (
             model.working_on(device),
             TemporaryDirectory(dir=self._folder) as states,
-            progress("Measuring the outputs", 3 * len(parts) - 2 * first_block) as advance,
+            progress("Measuring gradients", 3 * len(parts) - 2 * first_block) as advance,
         ):
+            mine = batches[team.rank :: team.size]
             trace = Trace(model, mine, Path(states), kept=len(parts) + 1, with_head=False)
             with calibration_precision(device):
                 for _ in trace.run_blocks():
                     advance(1)
             gradients = _last_gradients(trace)
             for block in reversed(range(first_block, len(parts))):
-                self._back_through(trace, block, gradients)
+                sums = self._empty_sums(parts[block], len(batches))
+                self._back_through(trace, block, gradients, sums)
+                for site, each in sums.items():
+                    team.reduce(each.sums())
+                    self._keep(site, each.finish(sum(batch.numel() for batch in batches)))
                 advance(2)
 
-    def _back_through(self, trace: Trace, index: int, gradients: list[torch.Tensor]) -> None:
+    def _empty_sums(self, part: Part, batches: int) -> dict[str, FisherSums]:
+        index, block = self._plan.index, str(part.block)
+        sums = {}
+        for site, name in {site: name for name, site in _sites(part).items()}.items():
+            is_whole = index.takes_row_feedback(block, name.removeprefix(f"{block}."))
+            sums[site] = FisherSums(index.shape(name), batches, is_whole, self._plan.job.device)
+        return sums
+
+    def _back_through(
+        self, trace: Trace, index: int, gradients: list[torch.Tensor], sums: dict[str, FisherSums]
+    ) -> None:
         """Turns the gradients at a block's output into those at its input."""
-        model, part = trace.model, self._plan.parts[index + 1]
-        prefix = str(part.block)
-        shapes = {site: model.shapes[name] for name, site in _sites(part).items()}
-        zeros = partial(torch.zeros, device=model.device)
-        squares = {site: zeros(rows) for site, (rows, _) in shapes.items()}
-        whole = {
-            site
-            for name, site in _sites(part).items()
-            if self._plan.index.takes_row_feedback(prefix, name.removeprefix(f"{prefix}."))
-        }
-        moments = {site: zeros(2 * rows.shape) for site, rows in squares.items() if site in whole}
+        model, team = trace.model, self._team
+        name = model.structure.blocks[index]
 
-        def add(name: str, gradient: torch.Tensor) -> None:
-            by_token = gradient.flatten(0, -2)
-            squares[name] += by_token.square().sum(0)
-            if name in moments:
-                add_gradients(moments[name], by_token)
-
-        def watch(name: str, _: object, args: Any, output: torch.Tensor) -> None:
+        def watch(site: str, _: object, args: Any, output: torch.Tensor) -> None:
+            x = args[0].detach() if site in model.shapes else None
             if output.requires_grad:
-                output.register_hook(partial(add, name))
+                output.register_hook(partial(sums[site].add, team.rank + team.size * batch, x))
 
-        model.load(model.read(part.block))
-        block = model.module.get_submodule(prefix)
+        model.load(model.read(name))
         with ExitStack() as hooks, torch.enable_grad(), calibration_precision(model.device):
-            for name in shapes:
-                module = model.module.get_submodule(name)
-                hooks.enter_context(module.register_forward_hook(partial(watch, name)))
+            for site in sums:
+                module = model.module.get_submodule(site)
+                hooks.enter_context(module.register_forward_hook(partial(watch, site)))
             for batch, call in enumerate(trace.calls(index)):
                 hidden = trace.before(index)[batch].requires_grad_()
-                output = call(block, hidden)
+                output = call(model.module.get_submodule(name), hidden)
                 (gradients[batch],) = torch.autograd.grad(output, hidden, gradients[batch])
-        model.unload(prefix)
-        self._team.reduce([*squares.values(), *moments.values()])
-        self._keep(squares, moments)
+        model.unload(name)
 
-    def _keep(
-        self, squares: Mapping[str, torch.Tensor], moments: Mapping[str, torch.Tensor]
-    ) -> None:
-        for name, rows in squares.items():
-            if not (rows.isfinite().all() and rows.any()):
-                continue
-            self._rows[name] = rows.cpu()
-            if (moment := moments.get(name)) is not None:
-                mirror_upper(moment)
-                self._slots[name] = len(self._slots)
-                self._store[self._slots[name]] = moment.div_(moment.diagonal().max()).half().cpu()
+    def _keep(self, site: str, fisher: OutputFisher) -> None:
+        if not (
+            fisher.rows.any() and fisher.rows.isfinite().all() and fisher.sinks.isfinite().all()
+        ):
+            return
+        self._found[site] = OutputFisher(fisher.rows.cpu(), None, fisher.sinks.cpu())
+        if fisher.matrix is not None:
+            self._slots[site] = len(self._slots)
+            self._matrices[self._slots[site]] = fisher.matrix.half().cpu()
+
+    def _read(self, site: str) -> OutputFisher:
+        device, found, slot = self._plan.job.device, self._found[site], self._slots.get(site)
+        matrix = None if slot is None else self._matrices[slot].to(device).float()
+        return OutputFisher(found.rows.to(device), matrix, found.sinks.to(device))
 
 
 def _sites(part: Part) -> dict[str, str]:

@@ -12,7 +12,7 @@ from compress.models.trace.feeders import scale_matrix
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.plan.parts import ProjectionGroup
 from compress.solve import InputProcessing, Profile
-from compress.solve.rows import OutputFisher
+from compress.solve.fisher import OutputFisher
 
 
 def needs_profile(group: ProjectionGroup) -> bool:
@@ -52,8 +52,12 @@ def prepare_inputs(
         names = [name for each in sharing for name in each.names]
         members = [module.get_submodule(name) for name in names]
         weight = torch.cat([matrix_of(member) for member in members])
+        profile = profiles.get(group, Profile(weight.shape[1], weight.device))
+        for name in (f"{block}.{name}" for name in names):
+            if profile.statistics and name in fishers:
+                profile.statistics.emphasise(fishers[name].sinks)
         with naming_overflow(f"{block}.{group.names[0]}"):
-            channels = profiles.get(group, Profile(weight.shape[1], weight.device)).channels(weight)
+            channels = profile.channels(weight)
         channels = replace(channels, rows=_row_costs(block, sharing, fishers))
         layout = layout.with_rows(len(weight))
         scales = group.treatment.scales(channels, layout, group.scaled)

@@ -14,7 +14,8 @@ from compress.pipeline.layerwise.sharing import Solved, solve_by_rows
 from compress.pipeline.plan.assign import Assignment
 from compress.pipeline.plan.treatment import Treatment
 from compress.solve import Channels, InputProcessing, Layout, Problem, Statistics
-from compress.solve.rows import OutputFisher, solve_in_bands
+from compress.solve.fisher import OutputFisher
+from compress.solve.rows import solve_in_bands
 
 ERROR_SAMPLES = 128  # Rows from which a layer's error is estimated.
 SLAB_VALUES = 1 << 23  # Of the embedding and the head.

@@ -20,7 +20,7 @@ MATMUL_SIDE = {"cpu": 768, "cuda": 4096}
 PROBE_COLUMNS = 256
 PROBE_ROWS = (64, 1024)  # Two heights tell the cost of a column from that of a weight.
 # The cost of each phase for one token, in forward passes at the device's best speed.
-CALIBRATION_PASSES = 5.0
+CALIBRATION_PASSES = 6.0
 WRITING_PASSES = {"cpu": 2.5, "cuda": 12.0}
 ANALYSIS_PASSES = 8.0
 TRAINING_PASSES = 5.0

@@ -76,9 +76,10 @@ class Treatment:
 
     @property
     def weighs_outputs(self) -> bool:
+        """Whether it has use for the gradients at its outputs."""
         step = self.quantize
-        is_able = step and step.solver.by_row and step.solver.needs_data and not self.factors
-        return bool(step and is_able and step.row_feedback)
+        is_able = step and step.solver.needs_data and (step.solver.by_row or self.weighs_rows)
+        return bool(step and is_able and step.weigh_outputs)
 
     @property
     def scales_channels(self) -> bool:
