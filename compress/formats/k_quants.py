@@ -42,6 +42,15 @@ class KQuant(Grid):
         return BLOCK // self.group_size
 
     @property
+    def input_noise(self) -> float:
+        """The error of llama.cpp's INT8 inputs, one scale a block, over that of the codes.
+
+        It is for the input channel that sets the block's step. A group's codes span about four
+        standard deviations, and a second outlier in the block comes free, which halves it.
+        """
+        return BLOCK / 127**2 / (4 / 2**self.bits) ** 2 / 2
+
+    @property
     def header_bytes(self) -> int:
         return (2 + self.block_groups * self.scale_bits // 8) * (1 + self.has_offsets)
 

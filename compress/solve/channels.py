@@ -14,6 +14,8 @@ ROUNDS = 10
 SAMPLED_ROWS = 512
 # Each channel and row gets this share of the usual: a short text says little of what it lacks.
 ENERGY_FLOOR, ROW_FLOOR = 0.2, 0.2
+# An ordinary block's largest input has about this many times the usual energy.
+USUAL_PEAK = 9.0
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,20 @@ def balancing_scales(channels: Channels, strength: float) -> torch.Tensor:
     return ratio_scales(channels.weight_energy(), strength / 2, channels.energy, strength / 2)
 
 
-def fitted_scales(channels: Channels, group_size: int) -> torch.Tensor:
+def fitted_scales(channels: Channels, group_size: int, input_noise: float = 0.0) -> torch.Tensor:
     """The scales at which rounding in groups, with error feedback, loses least.
 
     A group's step follows its largest weight, and its loss is the squared step times its columns'
     unexplained energy. At the optimum, each column has as large a share in setting the step as it
     has in that energy. A high norm stands in for the largest, so that the shares are smooth.
+
+    `input_noise` is for an engine that rounds the inputs. An outlier channel then sets the step of
+    its neighbours, however easy it is to predict, so that fraction of its energy counts too.
     """
     energy = channels.energy if channels.unexplained is None else channels.unexplained
     energy = energy + ENERGY_FLOOR * energy[energy > 0].median()
+    outlying = channels.energy - USUAL_PEAK * channels.energy.median()
+    energy = energy + input_noise * outlying.clamp(min=0)
     costs = channels.weight.new_ones(len(channels.weight))
     if channels.rows is not None:
         costs = channels.rows / channels.rows.mean() + ROW_FLOOR

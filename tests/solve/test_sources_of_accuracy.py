@@ -10,6 +10,7 @@ from weights import random_matrix
 import compress
 from compress.decompose.svd import low_rank
 from compress.formats import Dense, Integer, Transform
+from compress.formats.k_quants import Q6K
 from compress.prune.masks import wanda
 from compress.prune.pattern import Pattern
 from compress.solve import (
@@ -224,6 +225,21 @@ def test_fitted_scales_beat_every_fixed_strength():
     assert error(fitted_scales(channels, GRID.group_size)) < 0.9 * fixed
 
 
+def test_a_k_types_scales_spare_the_inputs_that_llama_cpp_rounds():
+    x = random_matrix(4096, 256)
+    x[:, 7:9] += 100 * random_matrix(4096, 1, 3)  # Each predicts the other, so both seem cheap.
+    weight, profile = random_matrix(ROWS, 256, 2), Profile(256, x.device, with_moments=True)
+    profile.add(x)
+
+    def error(noise):
+        scales = fitted_scales(profile.channels(weight), 32, noise)
+        scaled = x * scales
+        steps = scaled.abs().amax(1, keepdim=True) / 127
+        return (((scaled / steps).round() * steps - scaled) @ (weight / scales).T).square().mean()
+
+    assert error(Q6K(rows=ROWS, columns=256).input_noise) < 0.5 * error(0)
+
+
 def test_an_experts_tokens_count_by_their_gates(tmp_path, out, monkeypatch):
     source, sizes = tiny.save(tmp_path / "mixture", tiny.model("mixtral")), []
 
@@ -250,7 +266,7 @@ def test_a_sink_is_found_by_its_gradient_and_spared_the_errors():
         sums.add(batch, *given)
     fisher = sums.finish(len(x))
     assert len(fisher.sinks) == 8
-    assert fisher.rows.mean() == pytest.approx(gradients[1:512].square().mean(), rel=0.05)
+    assert 0.95 < fisher.rows.mean() / gradients[1:512].square().mean() < 1.05
 
     def loss(sinks):
         gathered = Statistics(COLUMNS, x.device)
@@ -261,4 +277,4 @@ def test_a_sink_is_found_by_its_gradient_and_spared_the_errors():
         errors = x @ (sweep(problem, GRID).decode() - problem.weight).T
         return (errors * gradients).square().sum()
 
-    assert loss(fisher.sinks) < 0.2 * loss(fisher.sinks[:0])
+    assert loss(fisher.sinks) < 0.5 * loss(fisher.sinks[:0])

@@ -9,6 +9,7 @@ from compress.decompose.factors import Factors
 from compress.decompose.families import factorize
 from compress.errors import CompressError
 from compress.formats import Dense, Grid, Lossless, Masked, Weight
+from compress.formats.k_quants import KQuant
 from compress.prune.masks import MASKS
 from compress.recipe import Decompose, Prune, Quantize
 from compress.recipe.quantize import FITTED, TYPICAL_SHAPE
@@ -117,7 +118,9 @@ class Treatment:
         strength = step.channel_scaling if step and is_scaled else 0
         if strength != FITTED:
             return balancing_scales(channels, float(strength))
-        return fitted_scales(channels, getattr(layout.leaf, "group_size", layout.leaf.columns))
+        leaf = layout.leaf
+        noise = leaf.input_noise if isinstance(leaf, KQuant) else 0.0
+        return fitted_scales(channels, getattr(leaf, "group_size", leaf.columns), noise)
 
     def arrange(self, channels: Channels, layout: Layout) -> tuple[torch.Tensor | None, Layout]:
         """The order of the input channels, if they are permuted, and the layout for it."""
