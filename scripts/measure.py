@@ -1,0 +1,112 @@
+#!/usr/bin/env python
+"""Measures our rows of docs/figures/results.csv that have no figures, by docs/performance.md.
+
+    python scripts/measure.py --calib c4.jsonl --text wikitext2.txt --table schemes
+
+To measure a row again, empty its KL. The same command resumes, even within a row, and several
+processes can share the rows. figures.py then writes the tables and plots.
+"""
+
+import argparse
+import shlex
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import results
+import torch
+import yaml
+from filelock import FileLock, Timeout
+from results import Row
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from xxhash import xxh3_64_hexdigest
+
+import compress
+from compress.eval.decoding import DECODED, Decoding
+from compress.eval.dense import FastMatmuls
+from compress.eval.text import read_text
+
+CALIBRATION = "--samples 64 --seq-len 512"
+CACHE_WINDOWS, CACHE_WINDOW = 16, 1024
+OWN_TEXT = "default"  # As a row's flags, it stands for the command without any.
+
+
+def checkpoint(row: Row, given: argparse.Namespace, version: str) -> Path:
+    """Rows that differ only in their scoring share it."""
+    folder = given.folder / xxh3_64_hexdigest(repr((version, row.model, row.flags, row.steps)))
+    flags: list[Any] = []
+    if row.flags != OWN_TEXT:
+        flags = ["--calib", given.calib, *shlex.split(f"{CALIBRATION} {row.flags}")]
+    if row.steps:
+        folder.with_suffix(".yaml").write_text(row.steps, encoding="utf-8")
+        flags += ["--recipe", folder.with_suffix(".yaml")]
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "config.json").exists():
+            command = [sys.executable, "-m", "compress", "run", row.model, "-o", folder, *flags]
+            subprocess.run(command, check=True)
+    return folder
+
+
+def score_weights(row: Row, given: argparse.Namespace, version: str, **loading: Any) -> Row:
+    folder = checkpoint(row, given, version)
+    subject = compress.load(folder, dtype=torch.float32, **loading) if loading else folder
+    (score,) = compress.evaluate(subject, baseline=row.model, text=given.text).models
+    if score.kl is None:
+        sys.exit(score.error)
+    return row.measured(score.weight_bytes, score.kl, score.kl_stderr, version=version)
+
+
+@cache
+def original(name: str, text: str) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    """The model, the windows that score a cache, and its log-probabilities at their ends."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    windows = read_text(text, tokenizer, CACHE_WINDOWS, CACHE_WINDOW, papers=False).windows
+    logits = [model(ids[None], logits_to_keep=DECODED + 1).logits[0, :-1] for ids in windows]
+    return model, windows, torch.stack(logits).log_softmax(-1)
+
+
+@torch.no_grad()
+def score_cache(row: Row, given: argparse.Namespace, version: str, kv: str) -> Row:
+    with FastMatmuls():
+        model, windows, p = original(row.model, given.text)
+        factory = compress.make_cache(model, kv, calib=given.calib).factory
+        decoding = Decoding(model, factory.new_cache)
+        q = torch.stack(list(decoding.logits(windows))).log_softmax(-1)
+    kl = (p.exp() * (p - q)).sum(-1).mean(1)
+    return row.measured(
+        None, float(kl.mean()), float(kl.std()) / len(kl) ** 0.5, decoding.bits, version
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--calib", required=True, help="C4's validation text")
+    parser.add_argument("--text", required=True, help="WikiText-2's test text")
+    parser.add_argument("--table", help="only the rows of this table")
+    parser.add_argument("--match", default="", help="only the rows that contain these words")
+    parser.add_argument("--results", type=Path, default=results.RESULTS)
+    parser.add_argument("--folder", type=Path, default=Path("build/measure"))
+    given = parser.parse_args()
+    given.folder.mkdir(parents=True, exist_ok=True)
+    version = results.commit()
+    for row in results.read(given.results):
+        scoring = yaml.safe_load(row.scoring) or {}
+        is_asked = given.table in (None, *row.tables.split()) and given.match in " ".join(row.key)
+        if row.tool != results.OURS or "engine" in scoring or not is_asked:
+            continue
+        lock = FileLock(given.folder / f"{xxh3_64_hexdigest(repr(row.key))}.lock", blocking=False)
+        with suppress(Timeout), lock:
+            if not row.kl and row in results.read(given.results):
+                score = score_cache if "kv" in scoring else score_weights
+                results.record(measured := score(row, given, version, **scoring), given.results)
+                print(measured, flush=True)
+
+
+if __name__ == "__main__":
+    main()
