@@ -34,9 +34,13 @@ CACHE_WINDOWS, CACHE_WINDOW = 16, 1024
 OWN_TEXT = "default"  # As a row's flags, it stands for the command without any.
 
 
+def digest(*parts: str) -> str:
+    return xxh3_64_hexdigest(repr(parts).encode())
+
+
 def checkpoint(row: Row, given: argparse.Namespace, version: str) -> Path:
     """Rows that differ only in their scoring share it."""
-    folder = given.folder / xxh3_64_hexdigest(repr((version, row.model, row.flags, row.steps)))
+    folder = given.folder / digest(version, row.model, row.flags, row.steps)
     flags: list[Any] = []
     if row.flags != OWN_TEXT:
         flags = ["--calib", given.calib, *shlex.split(f"{CALIBRATION} {row.flags}")]
@@ -100,7 +104,7 @@ def main() -> None:
         is_asked = given.table in (None, *row.tables.split()) and given.match in " ".join(row.key)
         if row.tool != results.OURS or "engine" in scoring or not is_asked:
             continue
-        lock = FileLock(given.folder / f"{xxh3_64_hexdigest(repr(row.key))}.lock", blocking=False)
+        lock = FileLock(given.folder / f"{digest(*row.key)}.lock", blocking=False)
         with suppress(Timeout), lock:
             if not row.kl and row in results.read(given.results):
                 score = score_cache if "kv" in scoring else score_weights
