@@ -23,7 +23,9 @@ from compress.formats.masked import Masked
 from compress.formats.nested_integer import NestedInteger
 from compress.formats.node import Node, Product, Sum
 from compress.formats.normal_float import NonLinear, NormalFloat
+from compress.formats.rf8 import Rf8
 from compress.formats.scattered import Scattered
+from compress.formats.sign_planes import SignPlanes
 from compress.formats.sparse import Sparse
 from compress.formats.stack import Stack
 from compress.formats.ternary import Ternary
@@ -56,8 +58,10 @@ __all__ = [
     "Nvfp4",
     "Pivoted",
     "Product",
+    "Rf8",
     "Rounded",
     "Scattered",
+    "SignPlanes",
     "Sparse",
     "Stack",
     "Sum",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 
@@ -11,7 +11,7 @@ from compress.formats.bits import unpack_bits
 
 RowType = Literal["bfloat16", "float16", "int8", "float8", "table", "sparse"]
 
-PER_CHANNEL = ("codes", "scales", "offsets", "exponents")
+BY_ROW = ("codes", "scales", "offsets", "exponents")
 BY_HEAD = ("levels", "channel_scales", "channel_offsets")
 
 
@@ -22,7 +22,11 @@ class Rows:
     A row of `codes` is bytes. For `int8` a level is the byte less 128, for `float8` it is E4M3, and
     for `table` the codes are `bits` wide and index `levels`. A `sparse` row is a bitmap, followed
     by the FP16 values that it marks.
+
+    A subclass may hold more tensors and decode otherwise. Only the reference attention reads it.
     """
+
+    by_row: ClassVar[tuple[str, ...]] = BY_ROW
 
     type: RowType
     width: int
@@ -41,7 +45,8 @@ class Rows:
         codes = x.reshape(-1, x.shape[-1]).clone().view(torch.uint8)
         return Rows("bfloat16" if x.dtype == torch.bfloat16 else "float16", x.shape[-1], codes)
 
-    def tensors(self, names: tuple[str, ...] = PER_CHANNEL + BY_HEAD) -> dict[str, torch.Tensor]:
+    def tensors(self, names: tuple[str, ...] = ()) -> dict[str, torch.Tensor]:
+        names = names or self.by_row + BY_HEAD
         return {name: tensor for name in names if (tensor := getattr(self, name)) is not None}
 
     @property
@@ -50,7 +55,7 @@ class Rows:
         return 1 if scales is None else scales.shape[1]
 
     def take(self, rows: torch.Tensor) -> Self:
-        taken: dict[str, Any] = {name: x[rows] for name, x in self.tensors(PER_CHANNEL).items()}
+        taken: dict[str, Any] = {name: x[rows] for name, x in self.tensors(self.by_row).items()}
         return replace(self, **taken)
 
     def decode(self, heads: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compress.formats import Grid, Weight
-from compress.formats.cache import Store
+from compress.formats.cache import Rows, Store
 from compress.kernels import cpu
 from compress.kernels.attention import Attention
 from compress.kernels.base import Grouped, Kernel
@@ -71,7 +71,7 @@ def prepare_attention(store: Store) -> Attention:
     rows = [rows for page in store.pages for rows in (page.keys, page.values)]
     if store.exact.is_cpu and is_served(store.exact.shape[-1], rows):
         return NativeAttention(store)
-    if store.exact.is_cuda and find_spec("triton"):
+    if store.exact.is_cuda and find_spec("triton") and all(type(each) is Rows for each in rows):
         from compress.kernels.triton.attention import TritonAttention
 
         return TritonAttention(store)

@@ -18,6 +18,8 @@ from compress.formats import (
     NonLinear,
     NormalFloat,
     Nvfp4,
+    Rf8,
+    SignPlanes,
     Ternary,
 )
 from compress.formats.k_quants import BLOCK, KQuant
@@ -127,6 +129,7 @@ def _float_schemes() -> Iterator[Scheme]:
         Activations(type="fp8", group_size=128),
         group_size=128,
     )
+    yield fp8("RF8", Rf8, "Each weight's two leading set bits")
     for name, build, scales, inputs in (
         ("NVFP4", Nvfp4, "E4M3", Activations(type="nvfp4", group_size=16, static=True)),
         ("MXFP4", Mxfp4, "power-of-two", Activations(type="mxfp4", group_size=32)),
@@ -144,6 +147,9 @@ def _table_schemes() -> Iterator[Scheme]:
         yield Scheme(
             f"CODEBOOK{bits}", build, summary, group_size=PER_CHANNEL, fixed=True, channel_scaling=0
         )
+    for bits in (2, 3, 4):
+        summary = f"LUT-GEMM's {bits} planes of signs, each with its own scales"
+        yield Scheme(f"BCQ{bits}", partial(SignPlanes, bits=bits), summary)
     yield Scheme("TERNARY", Ternary, "−1, 0 or 1 in groups, five to a byte")
 
 
@@ -191,6 +197,14 @@ SCHEMES = {
     for family in (_integer_schemes, _float_schemes, _table_schemes, _gguf_schemes)
     for scheme in family()
 }
+
+
+# The first choices: for this package, then for vLLM, then for llama.cpp.
+RECOMMENDED = (
+    *("W4A16", "W6A16", "W8A16", "W8A8"),
+    *("FP8_DYNAMIC", "NVFP4"),
+    *("Q4_K_M", "Q5_K_M", "Q8_0"),
+)
 
 
 def all_schemes() -> list[Scheme]:

@@ -12,7 +12,7 @@ from tiny import relative_error
 from weights import ALL_FORMATS, K_SCHEMES, SHAPED, random_matrix, rounded, same_tensors, shaped
 
 from compress import CompressError
-from compress.formats import FORMATS, AnyFormat, Node, Weight
+from compress.formats import FORMATS, AnyFormat, Node, Rf8, Weight
 from compress.formats.bits import pack_bits, unpack_bits
 from compress.solve import Problem
 from compress.solve.search import nearest
@@ -52,7 +52,7 @@ def test_the_error_is_what_the_width_allows(scheme):
         format = next(iter(format.parts.values()))
     # A float spends bits on range, so its error follows the mantissa.
     floors = {"float8": 30, "nvfp4": 20, "mxfp4": 18, "nf4": 19, "nested_integer": 19, "ternary": 6}
-    floors |= {"iq4_nl": 21, "iq4_xs": 21, "q2_k": 11, "q3_k": 16}
+    floors |= {"iq4_nl": 21, "iq4_xs": 21, "q2_k": 11, "q3_k": 16, "rf8": 20}
     assert decibels > (floors.get(format.kind) or 5.5 * format.bits - 3)
 
 
@@ -64,8 +64,9 @@ def test_zeros_stay_exact_and_subnormals_finite(scheme):
     decoded = weight.decode()
     assert not decoded[0].any()
     # A rotation mixes a row's columns, and so does a low-rank term.
-    # GGUF's IQ4_NL has no level at zero.
-    assert not decoded[2, ::2].any() or re.search("rotated|rank|iq4_nl", weight.format.label)
+    # GGUF's IQ4_NL and sign planes have no level at zero.
+    label = weight.format.label
+    assert not decoded[2, ::2].any() or re.search("rotated|rank|iq4_nl|planes", label)
     assert decoded[1].abs().max() < 1e-7
 
 
@@ -145,6 +146,21 @@ def test_a_code_takes_its_bits_and_no_more(bits):
 def test_an_asymmetric_group_of_positive_values_round_trips():
     matrix = 0.25 * (1 + torch.arange(64.0) % 15)[None]
     assert torch.equal(rounded("W4A16_ASYM", matrix).decode(), matrix)
+
+
+def test_every_rf8_code_round_trips_and_has_two_set_bits():
+    grid, codes = Rf8(rows=256, columns=1, group_size=1), torch.arange(256.0)
+    scale = torch.full((1, 256), 2.0**35)
+    levels = grid.levels(codes, scale)
+    assert grid.encode(levels, scale).equal(codes)
+    assert [int(level).bit_count() for level in levels[:128]] == [0] + 127 * [2]
+
+
+def test_sign_planes_are_fitted_to_uneven_levels():
+    signs = random_matrix(2 * 8, 64).sign().view(2, 8, 64)
+    matrix = signs[0] + 0.25 * signs[1]
+    torch.testing.assert_close(rounded("BCQ2", matrix).decode(), matrix)
+    assert relative_error(rounded("W2A16_ASYM", matrix).decode(), matrix) > 0.1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Attention over a quantized KV cache, in C++."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,12 +17,11 @@ TILED_FROM = 16  # Fewer tokens attend one at a time.
 _native_pages: WeakKeyDictionary[Page, Any] = WeakKeyDictionary()
 
 
-def is_served(width: int, rows: Iterable[Rows]) -> bool:
-    """Whether heads and their groups are whole vectors."""
-    groups = {1, *(side.groups for side in rows)}
-    return (
-        native is not None and width <= WIDEST_HEAD and all(width % (16 * n) == 0 for n in groups)
-    )
+def is_served(width: int, rows: Collection[Rows]) -> bool:
+    """Whether the rows are plain ones, whose heads and groups are whole vectors."""
+    if native is None or width > WIDEST_HEAD or any(type(side) is not Rows for side in rows):
+        return False
+    return all(width % (16 * groups) == 0 for groups in {1, *(side.groups for side in rows)})
 
 
 def cache_type(dtype: torch.dtype) -> Any:

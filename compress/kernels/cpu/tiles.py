@@ -10,7 +10,9 @@ from compress.formats import (
     Format,
     Integer,
     NormalFloat,
+    Rf8,
     Scattered,
+    SignPlanes,
     Sparse,
     Stack,
     Tensors,
@@ -21,14 +23,18 @@ from compress.formats.bits import pack_bits
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
 LEAVES: dict[type[Format], str] = {
+    Codebook: "table{bits}",
+    Integer: "integer{bits}",
+    SignPlanes: "planes{bits}",
     Float8: "float8",
     NormalFloat: "normal_float",
+    Rf8: "rf8",
     Windowed: "windowed",
 }
 
 
 class TileKernel(NativeKernel):
-    formats = (Dense, Float8, Windowed)
+    formats = (Dense, Float8, Rf8, SignPlanes, Windowed)
 
     def __init__(self, weight: Weight) -> None:
         super().__init__(weight)
@@ -84,9 +90,7 @@ def _scale_rows(format: Format) -> int:
 def _leaf(format: Format) -> str:
     if isinstance(format, Dense):
         return format.dtype
-    if isinstance(format, Integer):
-        return f"integer{format.bits}"
-    return f"table{format.bits}" if isinstance(format, Codebook) else LEAVES[type(format)]
+    return LEAVES[type(format)].format(bits=getattr(format, "bits", None))
 
 
 class SparseKernel(NativeKernel):

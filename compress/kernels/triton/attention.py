@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from compress.formats.cache import BY_HEAD, PER_CHANNEL, Page, Rows
+from compress.formats.cache import BY_HEAD, BY_ROW, Page, Rows
 from compress.kernels.attention import Attention, Part, Scoring
 from compress.kernels.triton.fields import fields, small_float
 from compress.kernels.triton.launch import launch
@@ -24,7 +24,7 @@ MOST_QUERIES = 16  # For more, decoding each page once for a dense product is le
 
 # A page's row of the table: the addresses of its keys' tensors, those of its values', its first
 # token, and the starts of its heads.
-TENSORS = PER_CHANNEL + BY_HEAD
+TENSORS = BY_ROW + BY_HEAD
 FIELDS = tl.constexpr(len(TENSORS))
 
 

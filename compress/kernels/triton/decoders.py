@@ -99,6 +99,8 @@ def levels(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr, DTYPE: tl.c
         elif C.kind == "float8":
             bits = tile.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4001
             tile = bits.to(tl.int16).to(tl.float16, bitcast=True) * 256.0
+        elif C.kind == "rf8":
+            tile = _two_set_bits(tile.to(tl.int32) + 128)
         elif C.has_zeros:
             tile = tile.to(HALF) - _spread((zero - 128).to(HALF))
     else:
@@ -119,6 +121,8 @@ def levels(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr, DTYPE: tl.c
             turns = _trellis_turns(words, first, 4 if C.bits >= 4 else 2)
             table = tl.load(extra + tl.arange(0, 2 << C.bits)).to(DTYPE)
             tile = _look_up(table, _halves(pairs << 1 ^ turns))
+        elif C.kind == "sign_planes":
+            tile = _sum_of_planes(leaf, row, first, _halves(pairs), COLUMNS, C)
         elif C.kind == "codebook":
             tables = tl.load(extra + (row << C.bits) + tl.arange(0, 1 << C.bits)[None, :])
             starts = tl.arange(0, row.shape[0])[:, None] << C.bits
@@ -186,12 +190,32 @@ def _signed(leaf, row, column, COLUMNS: tl.constexpr, RANK: tl.constexpr):
 
 
 @triton.jit
+def _two_set_bits(code):
+    size = code & 127
+    bits = tl.where(size != 0, (size // 4 + 96) << 23 | 1 << (19 + size % 4), 0)
+    return (bits | code >> 7 << 31).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _sum_of_planes(leaf, row, first, code, COLUMNS: tl.constexpr, C: tl.constexpr):
+    _, scales, _, _, _, rows = leaf
+    at = scales + _groups(first, COLUMNS, C.group) * C.bits * rows + row
+    tile = tl.zeros(code.shape, tl.float32)
+    for plane in tl.static_range(C.bits):
+        scale = _spread(tl.load(at + plane * rows).to(tl.float32))
+        tile += tl.where(code & (1 << plane) != 0, scale, -scale)
+    return tile
+
+
+@triton.jit
 def group_scales(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr):
     """Returns the scales of a tile's groups, as FP32 [ROWS, runs]."""
     _, scales, _, _, _, rows = leaf
     group = _groups(first, COLUMNS, C.group)
     if C.scale_bits:
         scale = _k_quant_part(scales, row, group, COLUMNS, C, 0)
+    elif C.kind == "sign_planes":  # Its levels have them already.
+        scale = tl.full(row.shape, 1.0, tl.float32)
     elif C.kind == "ternary":
         count: tl.constexpr = (COLUMNS + C.group - 1) // C.group if C.group else 1
         scale = stored_scale(scales + row * count + group, C)

@@ -51,6 +51,8 @@ TRAITS = {
     "nf4": Traits(),
     "iq4_nl": Traits(),
     "codebook": Traits(extra="tables"),
+    "rf8": Traits(random_access=False),
+    "sign_planes": Traits(random_access=False),
     "trellis": Traits(random_access=False, staged_bits=13),
     **{format.kind: Traits(random_access=False) for format in K_QUANTS},
     "windowed": Traits(random_access=False, extra="exponents", staged_bits=12),

@@ -31,6 +31,20 @@ struct Float8Decoder {
   }
 };
 
+// A byte is a sign, an exponent of 5 bits, and the place of the mantissa's one set bit.
+struct Rf8Decoder {
+  static constexpr int kBits = 8;
+  float scale;
+  ALWAYS_INLINE void open(const uint8_t* scales, int64_t group) {
+    scale = load<float>(scales + 4 * group);
+  }
+  ALWAYS_INLINE Floats operator()(const uint8_t* row, uint64_t column) const {
+    const Words code = load_bytes(row + column), size = code % 128;
+    const Words bits = (size / 4 + 96) << 23 | splat<Words>(1u << 19) << size % 4;
+    return (Floats)((bits & (Words)(size != 0)) | code / 128 << 31) * scale;
+  }
+};
+
 // The table repeats after 2^Bits entries, so the bits above a code need no mask.
 template <int Bits>
 struct LookupDecoder {
@@ -52,6 +66,21 @@ struct TableDecoder : LookupDecoder<Bits> {
     UNROLL for (int i = 0; i < 16; i += 1 << Bits) memcpy(repeated + i, halves, 2 << Bits);
     UNROLL for (int i = 0; i < 16; i += kLanes)
       this->table.parts[i / kLanes] = load_halves(repeated + i);
+  }
+};
+
+// A group has an FP16 scale for each plane, and its table is all their signed sums.
+template <int Bits>
+struct PlanesDecoder : LookupDecoder<Bits> {
+  ALWAYS_INLINE void open(const uint8_t* scales, int64_t group) {
+    UNROLL for (int i = 0; i < 16; i += kLanes) {
+      Floats sums = {};
+      UNROLL for (int plane = 0; plane < Bits; ++plane) {
+        const Words signs = ~(lane_numbers() + uint32_t(i)) >> plane << 31;
+        sums += (Floats)((Words)splat_half(scales + 2 * (group * Bits + plane)) ^ signs);
+      }
+      this->table.parts[i / kLanes] = sums;
+    }
   }
 };
 
@@ -108,6 +137,10 @@ ALWAYS_INLINE void with_decoder(Leaf leaf, Body body) {
     case Leaf::table3: return body(TableDecoder<3>{});
     case Leaf::table4: return body(TableDecoder<4>{});
     case Leaf::windowed: return body(WindowedDecoder{});
+    case Leaf::rf8: return body(Rf8Decoder{});
+    case Leaf::planes2: return body(PlanesDecoder<2>{});
+    case Leaf::planes3: return body(PlanesDecoder<3>{});
+    case Leaf::planes4: return body(PlanesDecoder<4>{});
     default:
       with_constant<2, 8>(int(leaf) - int(Leaf::integer2) + 2,
                           [&](auto bits) { body(IntegerDecoder<bits.value>{}); });
