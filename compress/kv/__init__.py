@@ -8,14 +8,17 @@ from compress.kv.methods import (  # noqa: F401
     gemfilter,
     kivi,
     kvmerger,
+    lowrank,
     mustafar,
     rotated,
     snapkv,
     tangram,
     triattention,
     turboesm,
+    turboquant,
     window,
     xquant,
+    zipvl,
 )
 from compress.kv.registry import CACHE_METHODS, CachePolicy, CacheQuantizer, register_cache
 from compress.kv.spec import Spec

@@ -85,6 +85,14 @@ def per_token(x: torch.Tensor, bits: int, group: int) -> Rows:
     return replace(rows, scales=scales, offsets=offsets)
 
 
+def some_channels(x: torch.Tensor, kept: torch.Tensor) -> Rows:
+    """Each vector's channels `kept` [heads, tokens, count], in rising order, at 16 bits."""
+    x, kept = x.flatten(0, 1).float(), kept.flatten(0, 1)
+    bitmap = pack_bits(torch.zeros_like(x, dtype=torch.uint8).scatter_(1, kept, 1), 1)
+    stored = narrow(x.gather(1, kept)).view(torch.uint8)
+    return Rows("sparse", x.shape[1], torch.cat([bitmap, stored], dim=1))
+
+
 def in_groups(x: torch.Tensor, group: int) -> torch.Tensor:
     """Where the size doesn't divide the width, groups are smaller."""
     return x.unflatten(-1, (-1, math.gcd(x.shape[-1], group)))

@@ -54,6 +54,7 @@ class CacheMethod(Options):
     name: ClassVar[str]
     main_option: ClassVar[str] = "bits"  # The one that needs no name, as in `kivi:2`.
     calibrated: ClassVar[bool] = False
+    recommended: ClassVar[bool] = False  # `compress list` shows the others as for comparison.
 
     def prepare(self, samples: list[CachedTokens]) -> Tensors:
         """The tables for one layer. Unless the method is calibrated, it sees random tokens."""
@@ -127,7 +128,12 @@ class CachePolicy(CacheMethod):
         if all(plan.window for plan in plans):
             raise CompressError("every layer has a sliding window, so there is nothing to evict")
         queries = self.window if self.reads_queries else 0
-        return [p if p.window else replace(p, policy=self, kept_queries=queries) for p in plans]
+        return [
+            plan
+            if plan.window
+            else replace(plan, policy=self, kept_queries=max(queries, plan.kept_queries))
+            for plan in plans
+        ]
 
     def budget_for(self, length: int) -> int:
         if isinstance(self.budget, int):

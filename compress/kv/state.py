@@ -172,21 +172,22 @@ class PackedKV(LayerState):
         """Packs what has left the window, and evicts what is not to be kept."""
         plan, rows, exact_bytes = self.plan, self.exact_rows, self.store.exact.nbytes
         leaving = max(0, rows.shape[2] - plan.quantizer.window)
-        first, packing = self.store.packed, self._to_pack(rows[:, :, :leaving])
+        first = self.store.packed
         self.store = replace(
             self.store,
             exact=self._with_room(rows[:, :, leaving:], 0),
-            pages=self.store.pages + new_pages(packing, first, plan.quantizer, plan.tables),
+            pages=self.store.pages + self.new_pages(rows[:, :, :leaving], first),
             packed=first + leaving,
         )
         self._kernel = None  # It would hold the prompt's exact rows until the next pass.
         self.store = replace(self.store, pages=self._pages_to_keep(text_length))
         if rows.is_cpu and exact_bytes >= WORTH_RETURNING:
-            del rows, packing
+            del rows
             return_freed_memory()
 
-    def _to_pack(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows
+    def new_pages(self, rows: torch.Tensor, first: int) -> Pages:
+        """Packs exact rows that follow `first` tokens. A method's own state may do it otherwise."""
+        return new_pages(rows, first, self.plan.quantizer, self.plan.tables)
 
     def _pages_to_keep(self, text_length: int) -> Pages:
         plan, pages = self.plan, self.store.pages
@@ -196,7 +197,9 @@ class PackedKV(LayerState):
         if plan.policy is None or not pages:
             return pages
         budget = plan.policy.budget_for(text_length)
-        if self.length <= budget:
+        # The queries that say what matters are the prompt's last.
+        awaits_queries = plan.policy.reads_queries and text_length > self.length
+        if self.length <= budget or awaits_queries:
             return pages
         rows, cached = self.cached_tokens()
         selection = plan.policy.select(cached, budget, plan.policy_tables)

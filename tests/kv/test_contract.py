@@ -141,6 +141,8 @@ def test_the_window_stays_bounded_and_every_byte_is_counted(spec):
     pages = [page for store in stores for page in store.pages]
     rows = [rows for page in pages for rows in (page.keys, page.values)]
     packed = sum(x.nbytes for r in rows for name, x in r.tensors().items() if name != "levels")
+    others = [*(page.places for page in pages), *(store.queries for store in stores)]
+    packed += sum(x.nbytes for x in others if x is not None)
     tables = sum(x.nbytes for layer in past.layers for x in layer.plan.tables.values())
     assert 0 <= past.nbytes - packed - sum(store.exact.nbytes for store in stores) <= tables + 1024
 

@@ -19,6 +19,7 @@ from compress.kv.registry import (
 class Int8(CacheQuantizer):
     """8-bit integers, rotated, with the mean of nearby keys taken out."""
 
+    recommended: ClassVar[bool] = True
     largest: ClassVar[float] = 127
 
     def prepare(self, samples: list[CachedTokens]) -> Tensors:
@@ -44,6 +45,7 @@ class Int8(CacheQuantizer):
 class Fp8(Int8):
     """E4M3 floats, with the mean of nearby keys taken out."""
 
+    recommended: ClassVar[bool] = False
     largest: ClassVar[float] = 448
 
     def prepare(self, samples: list[CachedTokens]) -> Tensors:

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from compress.errors import CompressError
 from compress.formats import Tensors
-from compress.formats.bits import pack_bits
-from compress.formats.cache import Rows, narrow
+from compress.formats.cache import Rows
+from compress.kv import grids
 from compress.kv.registry import (
     CachedTokens,
     CacheQuantizer,
@@ -39,8 +39,5 @@ class Mustafar(CacheQuantizer):
         return self._pruned(keys), self._pruned(values)
 
     def _pruned(self, x: torch.Tensor) -> Rows:
-        x, width = x.flatten(0, 1).float(), x.shape[-1]
-        kept = x.abs().topk(max(1, round(width * (1 - self.sparsity)))).indices.sort().values
-        bitmap = pack_bits(torch.zeros_like(x, dtype=torch.uint8).scatter_(1, kept, 1), 1)
-        stored = narrow(x.gather(1, kept)).view(torch.uint8)
-        return Rows("sparse", width, torch.cat([bitmap, stored], dim=1))
+        count = max(1, round(x.shape[-1] * (1 - self.sparsity)))
+        return grids.some_channels(x, x.float().abs().topk(count).indices.sort().values)

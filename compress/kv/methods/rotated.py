@@ -1,7 +1,4 @@
-"""Rotated vectors on a Gaussian grid: TurboQuant, and our own form of it.
-
-TurboQuant is by Zandieh et al. (2025), https://arxiv.org/abs/2504.19874.
-"""
+"""Hadamard-rotated vectors on a Gaussian grid, which is our own form of TurboQuant."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -19,27 +16,12 @@ from compress.kv.registry import (
 )
 
 
-@register_cache("turboquant")
-class TurboQuant(CacheQuantizer):
-    """A random rotation, one Gaussian table and a scale for each vector."""
-
-    bits: int = Field(default=4, ge=1, le=4)
-    unbiased: bool = True  # For keys. It takes the place of the paper's sketch, at no cost in bits.
-
-    def prepare(self, samples: list[CachedTokens]) -> Tensors:
-        return {"bases": grids.random_bases(samples[0].keys.shape[-1], samples[0].keys.device)}
-
-    def encode(
-        self, keys: torch.Tensor, values: torch.Tensor, tables: Tensors
-    ) -> tuple[Rows, Rows]:
-        return grids.gaussian(keys, self.bits, self.unbiased), grids.gaussian(values, self.bits)
-
-
 @register_cache("int4")
 class Int4(CacheQuantizer):
     """4 bits, rotated, with the mean of nearby keys taken out."""
 
     main_option: ClassVar[str] = "key_bits"
+    recommended: ClassVar[bool] = True
 
     key_bits: int = Field(default=4, ge=1, le=4)
     value_bits: int = Field(default=4, ge=1, le=4)

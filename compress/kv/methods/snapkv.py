@@ -20,9 +20,8 @@ class SnapKv(CachePolicy):
 
     reads_queries: ClassVar[bool] = True
 
-    reach: int = Field(
-        default=3, ge=0, le=64
-    )  # A token shares its score with this many on each side.
+    # A token shares its score with this many on each side.
+    reach: int = Field(default=3, ge=0, le=64)
 
     def scores(self, cached: CachedTokens, tables: Tensors) -> torch.Tensor:
         attention = cached.attention(self.window).masked_fill(self.protected(cached), 0)

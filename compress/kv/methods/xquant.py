@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from compress.errors import CompressError, first_line
 from compress.formats import Tensors
-from compress.formats.cache import Rows, narrow
+from compress.formats.cache import Pages, Rows, narrow
 from compress.kernels.attention import Scoring
 from compress.kv import grids
 from compress.kv.cache import CacheLayer, QuantizedKVCache
@@ -146,44 +146,59 @@ class InputKV(PackedKV):
         self.reserve(len(q))
         exact, past = self.store.exact, self.length - self.store.packed
         exact[:, :, past : past + len(q)] = narrow(halves, exact.dtype)
+        packed, pages = self._packed_inputs(), self.store.pages
         recent = self._inputs(exact[:, :, : past + len(q)].float())
-        inputs = torch.cat([self._packed_inputs(), recent]).to(given.inputs.dtype)
-        keys, values = self._recompute(module, inputs, k, v)
+        inputs = torch.cat([packed, recent]).to(given.inputs.dtype)
+        out = self._attend_to(module, inputs, q, k, v, scoring.scale)
+        self.advance(len(q))
+        if isinstance(self.plan.quantizer, CrossLayerXQuant):
+            given.rebuilt[:] = [packed if self.store.pages is pages else self._packed_inputs()]
+        del self.given
+        return out
+
+    def _attend_to(
+        self,
+        module: Any,
+        inputs: torch.Tensor,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        scale: float,
+    ) -> torch.Tensor:
+        """For one token, the inputs are mixed first, and only the mixtures are projected."""
+        keys = self._keys(module, inputs, k.shape[-1])
+        if len(q) == 1:
+            weights = (q.view(k.shape[1], -1, k.shape[2]) @ keys[0].mT * scale).softmax(-1)
+            mixed = module.v_proj(weights @ inputs).unflatten(-1, v.shape[1:])
+            return mixed.diagonal(dim1=0, dim2=2).permute(2, 0, 1).reshape(q.shape)
+        values = module.v_proj(inputs).view(1, len(inputs), *v.shape[1:]).transpose(1, 2)
         visible = torch.ones(len(q), len(inputs), dtype=torch.bool, device=q.device)
-        out = scaled_dot_product_attention(
+        return scaled_dot_product_attention(
             q.transpose(0, 1)[None],
             keys,
             values,
             visible.tril(len(inputs) - len(q)),
-            scale=scoring.scale,
+            scale=scale,
             enable_gqa=True,
-        )
-        self.advance(len(q))
-        if isinstance(self.plan.quantizer, CrossLayerXQuant):
-            given.rebuilt[:] = [self._packed_inputs()]
-        del self.given
-        return out[0].transpose(0, 1)
+        )[0].transpose(0, 1)
 
-    def _recompute(
-        self, module: Any, inputs: torch.Tensor, k: torch.Tensor, v: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The keys and values of all inputs, as [1, heads, tokens, width]."""
+    def _keys(self, module: Any, inputs: torch.Tensor, width: int) -> torch.Tensor:
+        """Those of all inputs, as [1, heads, tokens, width]."""
         ages = torch.arange(len(inputs) - 1, -1, -1, device=inputs.device)
         angles = self.given.rotary(inputs, (self.given.last_position - ages)[None])
-        shape = (1, len(inputs), -1, k.shape[-1])
         keys = module.k_proj(inputs)
         if (norm := getattr(module, "k_norm", None)) is not None:
             keys = norm(keys.view(len(inputs), -1, *norm.weight.shape))
-        keys = keys.view(shape).transpose(1, 2)
+        keys = keys.view(1, len(inputs), -1, width).transpose(1, 2)
         rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb
-        keys, _ = rotate(keys, keys[:, :0], *angles)
-        return keys, module.v_proj(inputs).view(shape).transpose(1, 2)
+        rotated: torch.Tensor = rotate(keys, keys[:, :0], *angles)[0]
+        return rotated
 
-    def _to_pack(self, rows: torch.Tensor) -> torch.Tensor:
+    def new_pages(self, rows: torch.Tensor, first: int) -> Pages:
         """The difference is from what was rebuilt, so errors don't add up over the layers."""
-        if not self.given.rebuilt:
-            return rows
-        return narrow(rows - self._halves(self.given.rebuilt[0][self.store.packed :]), rows.dtype)
+        if self.given.rebuilt:
+            rows = narrow(rows - self._halves(self.given.rebuilt[0][first:]), rows.dtype)
+        return super().new_pages(rows, first)
 
     def _packed_inputs(self) -> torch.Tensor:
         """[tokens, hidden]."""
@@ -207,16 +222,21 @@ class InputKV(PackedKV):
 class _CheckedInputKV(InputKV):
     """Compares what it recomputes for a first prompt with the model's own keys and values."""
 
-    def _recompute(
-        self, module: Any, inputs: torch.Tensor, k: torch.Tensor, v: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def _attend_to(
+        self,
+        module: Any,
+        inputs: torch.Tensor,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        scale: float,
+    ) -> torch.Tensor:
         refusal = "its keys are more than a projection, a norm and RoPE"
         try:
-            recomputed = super()._recompute(module, inputs, k, v)
+            keys = self._keys(module, inputs, k.shape[-1])[0].transpose(0, 1)
         except (RuntimeError, ValueError) as error:  # Its RoPE takes other shapes or arguments.
             raise CompressError(f"{refusal} ({first_line(error)})") from error
-        for found, expected in zip(recomputed, (k, v), strict=True):
-            error_size = (found[0].transpose(0, 1) - expected).float().norm()
-            if not error_size <= TOLERANCE * expected.float().norm():
+        for found, expected in ((keys, k), (module.v_proj(inputs).view(v.shape), v)):
+            if not (found - expected).float().norm() <= TOLERANCE * expected.float().norm():
                 raise CompressError(refusal)
-        return recomputed
+        return super()._attend_to(module, inputs, q, k, v, scale)
