@@ -22,9 +22,10 @@ def rank_measure(index: ModelIndex, recipe: Recipe) -> Measure:
     families = {name: step.families for name, step in steps.items() if step.needs_sensitivity}
 
     def losses(name: str, problem: Problem) -> list[float]:
-        return [loss for each in families.get(name, ()) for loss in ladder_losses(each, problem)]
+        offered = families.get(name, ())
+        return [loss for each in offered for loss in ladder_losses(each, problem, len(offered) > 1)]
 
-    return Measure(losses, key=("ranks", families))
+    return Measure(losses, key=("ladders", families))
 
 
 def choose_ranks(
