@@ -1,18 +1,22 @@
 """Describing a checkpoint."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import yaml
 
 from compress.arch.encoders import ENCODERS
 from compress.checkpoint.loading import load_any
 from compress.checkpoint.manifest import Manifest, read_manifest
+from compress.checkpoint.reader import CheckpointReader
 from compress.checkpoint.verify import check_files
 from compress.display import Table, Tabular, size
+from compress.entropy.priors import shape_of
 from compress.errors import CompressError
 from compress.formats import Format
 from compress.kernels import cpu
@@ -22,6 +26,8 @@ from compress.models.source.shards import Shards
 from compress.runtime.encoder_forward import why_not_covered_encoder, why_not_native_encoder
 from compress.runtime.engine import why_not_covered
 from compress.runtime.hf import why_not_native
+
+SAMPLED_WEIGHTS = 1 << 18
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +40,7 @@ class Inspection(Tabular):
         verified: Whether every tensor and file was checked.
         why_not_native: Why a CPU would run it eagerly, or None if the native step covers it.
         stored: The bytes on disk of each packed module's weight.
+        priors: The ν of each packed matrix, if that was asked for.
     """
 
     manifest: Manifest
@@ -41,6 +48,7 @@ class Inspection(Tabular):
     verified: bool
     why_not_native: str | None
     stored: dict[str, int]
+    priors: dict[str, float]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -53,6 +61,7 @@ class Inspection(Tabular):
             "verified": self.verified,
             "recipe": self.manifest.recipe,
             "layers": layer_records(self.manifest.formats),
+            "priors": self.priors,
         }
 
     def tables(self) -> list[Table]:
@@ -75,11 +84,16 @@ class Inspection(Tabular):
             ("Recipe", yaml.safe_dump(manifest.recipe, sort_keys=False).strip()),
         ]
         tables = [layer_table(manifest.formats, manifest.tied, self.stored), Table(None, facts)]
+        shapes = [(name, f"{nu:.2f}") for name, nu in self.priors.items()]
+        tables.append(Table(("Matrix", "ν"), shapes, ["ν is 2 for a Gaussian, 1 for a Laplacian."]))
         return [table for table in tables if table.rows]
 
 
 def inspect(
-    model: str | os.PathLike[str], verify: bool = False, trust_remote_code: bool = False
+    model: str | os.PathLike[str],
+    verify: bool = False,
+    trust_remote_code: bool = False,
+    priors: bool = False,
 ) -> Inspection:
     """Describes a checkpoint: its source, recipe and size, and the format of each layer.
 
@@ -87,6 +101,7 @@ def inspect(
         model: The checkpoint's folder or Hub name.
         verify: Also checks every tensor, and that every file is just as it was written.
         trust_remote_code: Whether the model's own code may run.
+        priors: Also fits a generalized Gaussian to each packed matrix, and gives its shape ν.
 
     Returns:
         The description. Print it for tables, or call its `to_dict`.
@@ -109,9 +124,18 @@ def inspect(
         reason = (why_not_covered_encoder if is_encoder else why_not_covered)(
             config, manifest.formats
         )
-    return Inspection(
-        manifest, location.weight_bytes(), verify, reason, stored_bytes(shards, manifest.formats)
-    )
+    stored = stored_bytes(shards, manifest.formats)
+    shapes = _prior_shapes(CheckpointReader(location, trust_remote_code)) if priors else {}
+    return Inspection(manifest, location.weight_bytes(), verify, reason, stored, shapes)
+
+
+def _prior_shapes(reader: CheckpointReader) -> dict[str, float]:
+    """Each is fitted to some rows from all over its matrix."""
+    shapes = {}
+    for name, format in reader.manifest.formats.items():
+        rows = torch.arange(0, format.rows, math.ceil(format.size / SAMPLED_WEIGHTS))
+        shapes[name] = shape_of(reader.weight(name).take(rows).decode())
+    return shapes
 
 
 def stored_bytes(shards: Shards, modules: Iterable[str]) -> dict[str, int]:

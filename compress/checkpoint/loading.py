@@ -12,7 +12,10 @@ from compress.checkpoint.loader import Loader
 from compress.checkpoint.manifest import Manifest, find_manifest, read_manifest
 from compress.checkpoint.source import live_source, open_weights
 from compress.checkpoint.stacks import cut_to_size
+from compress.checkpoint.widths import narrow_to_size
 from compress.errors import CompressError
+from compress.models.modules.layercast import cast_by_layer
+from compress.models.modules.nesting import Nesting
 from compress.models.source import hub
 from compress.models.source.config import (
     quantization_of,
@@ -36,6 +39,7 @@ def load(
     device_map: Any = None,
     expand: bool = False,
     max_size: int | str | None = None,
+    layercast: bool = False,
     streamed: bool = False,
     prune_tokens: float | None = None,
     integer_only: bool = False,
@@ -50,7 +54,9 @@ def load(
         dtype: That of the activations and of whatever was not compressed. By default, the source's.
         device_map: A device, or a map as `from_pretrained` takes it.
         expand: Gives an ordinary dense model with the same weights, and any adapter merged in.
-        max_size: How much of a BitStack checkpoint to hold, in bytes or as "80MB".
+        max_size: How much to hold of a BitStack or of nested widths, in bytes or as "80MB".
+        layercast: Keeps 16-bit weights as they are, and computes in FP32, for results that don't
+            change with the batch or the threads. It takes a model that is not compressed, too.
         streamed: Makes a low-rank model's `forward` take less memory, and more time.
         prune_tokens: Makes a classifier faster, by dropping this fraction of its tokens on the way.
         integer_only: Makes a `W8A8` classifier compute without floats, for the same bits anywhere.
@@ -62,19 +68,49 @@ def load(
         CompressError: If a file is damaged or missing, or the folder is no checkpoint of ours.
     """
     location = hub.locate(model, revision, base=base, code=trust_remote_code)
-    folder, options = (location.base or location).folder, {}
-    if location.base is None or max_size is not None:
-        manifest = read_manifest(folder)
-        if max_size is not None:
-            shards = Shards.open(hub.shard_paths(folder))
-            options["manifest"] = cut_to_size(manifest, shards, _bytes(max_size))
-    loaded = load_any(location, dtype, device_map, trust_remote_code, **options)
+    if layercast and dtype is not None:
+        raise CompressError("layercast keeps the stored dtype, and computes in FP32: give no dtype")
+    if location.base is None and not layercast:
+        read_manifest(location.folder)
+    if max_size is None:
+        loaded = load_any(location, dtype, device_map, trust_remote_code)
+    else:
+        loaded = _load_within(_bytes(max_size), location, dtype, device_map, trust_remote_code)
     if expand:
         loaded = _expanded(loaded, trust_remote_code)
+    if layercast:
+        use_layercast(loaded)
     if streamed:
         stream(loaded)
     set_modes(loaded, prune_tokens, integer_only)
     return loaded
+
+
+def _load_within(
+    max_size: int,
+    location: hub.Location,
+    dtype: torch.dtype | str | None,
+    device_map: Any,
+    trust_remote_code: bool,
+) -> PreTrainedModel:
+    """Stacks are cut before they are read, and nested widths afterwards."""
+    holder = location.base or location
+    manifest, shards = read_manifest(holder.folder), Shards.open(hub.shard_paths(holder.folder))
+    nesting = Nesting.of(read_config(holder, trust_remote_code))
+    if nesting is None:
+        manifest = cut_to_size(manifest, shards, max_size)
+        return load_any(location, dtype, device_map, trust_remote_code, manifest)
+    if location.base is not None:
+        raise CompressError("an adapter needs its base's whole width: leave out max_size")
+    model = load_any(location, dtype, device_map, trust_remote_code)
+    narrow_to_size(model, nesting, sum(spec.nbytes for spec in shards.specs.values()), max_size)
+    return model
+
+
+def use_layercast(model: PreTrainedModel) -> None:
+    """Applies that option of `load`."""
+    cast_by_layer(model)
+    accelerate_generate(model)
 
 
 def set_modes(model: PreTrainedModel, prune_tokens: float | None, integer_only: bool) -> None:

@@ -33,6 +33,7 @@ class Recovery(BaseModel):
 
     kl_before: float
     kl: float
+    cost: float | None = None  # What a rate penalty charges, in the units of the KL.
     steps: int = 0  # Of the whole model.
     seconds: float = 0
     notes: list[str] = []

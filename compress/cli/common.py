@@ -22,6 +22,9 @@ Kv = Annotated[
     str | None,
     typer.Option(metavar="SPEC", help="A quantized KV cache, such as int4. See `compress list`."),
 ]
+LayerCast = Annotated[
+    bool, typer.Option("--layercast", help="Compute in FP32, with the weights still in 16 bits.")
+]
 PruneTokens = Annotated[
     float | None, typer.Option(metavar="X", help="The fraction of tokens that a classifier drops.")
 ]

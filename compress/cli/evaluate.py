@@ -2,7 +2,16 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from compress.cli.common import Baseline, Device, Json, Kv, PruneTokens, TrustRemoteCode, show
+from compress.cli.common import (
+    Baseline,
+    Device,
+    Json,
+    Kv,
+    LayerCast,
+    PruneTokens,
+    TrustRemoteCode,
+    show,
+)
 from compress.display import log
 from compress.errors import CompressError
 from compress.eval.evaluate import evaluate
@@ -74,6 +83,7 @@ def command(
         float | None, Option(metavar="X", help="The same above this word error rate.")
     ] = None,
     kv: Kv = None,
+    layercast: LayerCast = False,
     prune_tokens: PruneTokens = None,
     integer_only: Annotated[
         bool, Option("--integer-only", help="Run a W8A8 classifier without any floats.")
@@ -93,6 +103,7 @@ def command(
         windows=windows,
         seq_len=seq_len,
         kv=kv,
+        layercast=layercast,
         prune_tokens=prune_tokens,
         integer_only=integer_only,
         tasks=tasks or None,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from compress.cli.common import Device, Json, Kv, Model, TrustRemoteCode
+from compress.cli.common import Device, Json, Kv, LayerCast, Model, TrustRemoteCode
 from compress.display import log, printable
 from compress.errors import CompressError
 from compress.runtime.sampling import Sampling
@@ -42,6 +42,7 @@ def command(
     draft: Draft = None,
     draft_device: DraftDevice = None,
     kv: Kv = None,
+    layercast: LayerCast = False,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -50,7 +51,7 @@ def command(
     if prompt is not None and not prompt.strip():
         raise CompressError("the prompt is empty: give some text")
     drafting = Drafting.of(draft, draft_device)
-    assistant = Assistant.open(model, drafting, device, trust_remote_code, kv, base)
+    assistant = Assistant.open(model, drafting, device, trust_remote_code, kv, base, layercast)
     sampling = Sampling(max_new_tokens, temperature)
     if prompt is None:
         _chat(assistant, sampling, as_json)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from compress.cli.common import Device, Json, Kv, Model, TrustRemoteCode
+from compress.cli.common import Device, Json, Kv, LayerCast, Model, TrustRemoteCode
 from compress.cli.generate import Base, Draft, DraftDevice
 from compress.errors import CompressError
 from compress.recipe.target import read_size
@@ -53,6 +53,7 @@ def command(
     draft: Draft = None,
     draft_device: DraftDevice = None,
     kv: Kv = None,
+    layercast: LayerCast = False,
     device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -89,6 +90,7 @@ def command(
             draft=Drafting.of(draft, draft_device),
             kv=kv,
             kv_memory=memory,
+            layercast=layercast,
             device=device,
             trust_remote_code=trust_remote_code,
         )

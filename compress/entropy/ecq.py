@@ -44,7 +44,9 @@ def _unshaped(layout: Layout, options: EcqOptions) -> Layout | None:
 DEFAULTS = {"channel_scaling": 0}
 
 
-@register_method("ecq", scheme="W8A16", adapt=_unshaped, defaults=DEFAULTS, weighs_rows=True)
+@register_method(
+    "ecq", scheme="W8A16", adapt=_unshaped, defaults=DEFAULTS, weighs_rows=True, recommended=True
+)
 def ecq(problem: Problem, grid: Integer, options: EcqOptions) -> Weight:
     """Rounds to a fine grid with error feedback, sized for the entropy coder."""
     feedback = Feedback(problem)

@@ -38,7 +38,9 @@ def load_to_fit(
 
 
 def can_stream(subject: Subject) -> TypeGuard[StoredSubject]:
-    return isinstance(subject, StoredSubject) and subject.kind in (PLAIN, *DECODED_AT_LOAD)
+    if not isinstance(subject, StoredSubject) or subject.layercast:
+        return False
+    return subject.kind in (PLAIN, *DECODED_AT_LOAD)
 
 
 def load_streamed(

@@ -25,7 +25,16 @@ from compress.eval.records import Protocol, Score, hardware, versions
 from compress.eval.report import Evaluation
 from compress.eval.scorer import Scorer, keeping_failure
 from compress.eval.speed import time_in_turns
-from compress.eval.subjects import PLAIN, Model, Name, StoredSubject, Subject, name_of, open_subject
+from compress.eval.subjects import (
+    PLAIN,
+    Model,
+    Name,
+    StoredSubject,
+    Subject,
+    cast_by_layer,
+    name_of,
+    open_subject,
+)
 from compress.eval.tasks import Tasks
 from compress.eval.text import read_text, text_written_by
 from compress.eval.timing import Workload
@@ -50,6 +59,7 @@ def evaluate(
     windows: int | None = None,
     seq_len: int | None = None,
     kv: str | None = None,
+    layercast: bool = False,
     prune_tokens: float | None = None,
     integer_only: bool = False,
     tasks: Name | Sequence[Name] | None = None,
@@ -81,6 +91,7 @@ def evaluate(
         windows: The most windows, or examples, to score.
         seq_len: The tokens in each window.
         kv: A quantized KV cache to decode through, such as "int4".
+        layercast: Whether stored models are scored, and run their tasks, as that option of `load`.
         prune_tokens: The fraction of its tokens that a classifier drops, as in `load`.
         integer_only: Whether a classifier computes without floats, as in `load`.
         tasks: lm-eval's tasks, by name or YAML file.
@@ -119,6 +130,10 @@ def evaluate(
     is_causal = entries[0][0].continues_text()
     gates.check(tasks is not None or not is_causal)
     origin, warnings = _choose_origin(entries, baseline, gates, kv)
+    if layercast:
+        if speed or html:
+            raise CompressError("--layercast is not timed: leave out --speed and --html")
+        entries = [(cast_by_layer(subject), score) for subject, score in entries]
     tokenizer = tokenizer or _find_tokenizer(origin, entries)
     if origin.continues_text() != is_causal:
         raise CompressError(

@@ -16,7 +16,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from compress.checkpoint.caches import is_ordinary
-from compress.checkpoint.loading import load_any
+from compress.checkpoint.loading import load_any, use_layercast
 from compress.checkpoint.manifest import QUANT_METHOD, Manifest, find_manifest
 from compress.checkpoint.report import REPORT, Report
 from compress.checkpoint.source import open_weights
@@ -135,6 +135,7 @@ class StoredSubject(Subject):
     location: hub.Location
     trust_remote_code: bool
     files: list[Path]  # Of the weights.
+    layercast: bool = False
 
     @property
     def path(self) -> Path:
@@ -147,7 +148,7 @@ class StoredSubject(Subject):
     def is_same(self, other: Subject) -> bool:
         if not isinstance(other, StoredSubject) or not other.path.samefile(self.path):
             return False
-        return other.location.base == self.location.base
+        return (other.location.base, other.layercast) == (self.location.base, self.layercast)
 
     @cached_property
     def _adapted(self) -> PreTrainedModel:
@@ -175,6 +176,9 @@ class StoredSubject(Subject):
         return super().tokenizer()
 
     def load(self, dtype: torch.dtype | None, device: torch.device) -> PreTrainedModel:
+        if self.layercast:
+            use_layercast(model := load_any(self.location, None, device, self.trust_remote_code))
+            return model
         if self.kind != GGUF:
             return load_any(self.location, dtype, device, self.trust_remote_code)
         options: dict[str, Any] = {"dtype": dtype or torch.float32, "device_map": device}
@@ -204,6 +208,13 @@ def open_subject(
     if isinstance(model, nn.Module):
         return _open_live(unwrap_model(model), name_of(model), trust_remote_code)
     return open_stored(model, trust_remote_code, base)
+
+
+def cast_by_layer(subject: Subject) -> Subject:
+    """The subject as `layercast` loads it."""
+    if not isinstance(subject, StoredSubject) or subject.is_expanded:
+        raise CompressError(f"--layercast takes a folder or a Hub name, and not {subject.name}")
+    return replace(subject, layercast=True)
 
 
 def name_of(model: object) -> str:

@@ -32,7 +32,7 @@ Error = Callable[[Experts], float]
 
 
 def frequency(usage: Usage, count: int, error: Error) -> Experts:
-    """Keeps the `count` experts that got the most tokens."""
+    """Keeps the experts that got the most tokens."""
     return Experts(usage.tokens.topk(count).indices.sort().values)
 
 

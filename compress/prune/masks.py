@@ -18,7 +18,10 @@ FROZEN_ROUNDS = 10  # At the end, these refit the weights under a fixed mask.
 
 
 def magnitude(problem: Problem, pattern: Pattern) -> Pruned:
-    """Keeps the largest weights (Han et al., 2015): https://arxiv.org/abs/1506.02626"""
+    """Keeps the largest weights, and refits nothing.
+
+    Han et al., 2015: https://arxiv.org/abs/1506.02626
+    """
     return pattern.mask(problem.weight.abs()), problem.weight
 
 

@@ -13,7 +13,7 @@ class GptqOptions(Options):
     scale_search: bool = True
 
 
-@register_method("gptq", by_row=True, masked=round_kept)
+@register_method("gptq", by_row=True, masked=round_kept, recommended=True)
 def gptq(problem: Problem, grid: Grid, options: GptqOptions) -> Weight:
     """Rounds column by column, and lets later columns make up for the error."""
     return sweep(problem, grid, scale_search=options.scale_search)

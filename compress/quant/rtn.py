@@ -10,7 +10,7 @@ class RtnOptions(Options):
     scale_search: bool = True
 
 
-@register_method("rtn", needs_data=False, by_row=True, masked=round_kept)
+@register_method("rtn", needs_data=False, by_row=True, masked=round_kept, recommended=True)
 def rtn(problem: Problem, grid: Grid, options: RtnOptions) -> Weight:
     """Rounds each weight to its nearest level."""
     return nearest(problem, grid, scale_search=options.scale_search)

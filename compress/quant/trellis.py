@@ -38,7 +38,11 @@ def _coded(layout: Layout, options: Options) -> Layout | None:
 
 
 @register_method(
-    "trellis", adapt=_coded, defaults={"rotate": True, "channel_scaling": 0.3}, by_row=True
+    "trellis",
+    adapt=_coded,
+    defaults={"rotate": True, "channel_scaling": 0.3},
+    by_row=True,
+    recommended=True,
 )
 def trellis(problem: Problem, format: Trellis, options: Options) -> Weight:
     """Searches for the best path through twice as many levels as its bits can name."""

@@ -13,13 +13,17 @@ from compress.prune.units import UNITS
 from compress.recipe.section import Patterns, Section, named_fraction
 
 LONGEST_RUN = 64
+BLOCK_CHOICES = {
+    "sensitivity": "Removes the blocks whose absence adds the least loss.",
+    "late": "Removes the blocks before the last, without data.",
+}
 # For each kind, its methods with the default first, and the one that needs no data.
 METHODS: dict[str, tuple[list[str], str | None]] = {
     "N:M": (list(MASKS), "magnitude"),
     "unstructured": (list(MASKS), "magnitude"),
     "width": (list(UNITS), "magnitude"),
-    "heads": (list(UNITS), "magnitude"),
-    "depth": (["sensitivity", "late"], "late"),
+    "heads": ([name for name, method in UNITS.items() if not method.nests], "magnitude"),
+    "depth": (list(BLOCK_CHOICES), "late"),
     "experts": (list(EXPERTS), None),
 }
 
@@ -72,6 +76,11 @@ class Prune(Section):
         """The sparsity pattern, or None if the step makes matrices smaller instead."""
         what, fraction, run = read_spec(self.spec)
         return Pattern(1 - fraction, run) if what in ("N:M", "unstructured") else None
+
+    @property
+    def nests(self) -> bool:
+        """Whether it only sorts the units, and leaves the width to be chosen at loading."""
+        return self.what == "width" and UNITS[self.method].nests
 
     @property
     def needs_data(self) -> bool:

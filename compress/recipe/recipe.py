@@ -7,6 +7,7 @@ import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from compress.errors import unknown
+from compress.formats import Integer
 from compress.kv import Spec
 from compress.recipe.decompose import Decompose
 from compress.recipe.prune import Prune
@@ -144,7 +145,16 @@ class Recipe(Section):
                 raise ValueError(f"{step.method} leaves the bits to the coder: add --entropy")
             if self.recovery and not step.solver.trainable:
                 raise ValueError(f"what {step.method} makes can't be trained: drop --effort best")
+        if self.recovery and self.recovery.rate_penalty and not self.entropy:
+            raise ValueError("rate_penalty saves bits only for the coder: add --entropy")
+        if any(step.nests for step in self.structured_pruning) and not self._can_be_narrowed():
+            raise ValueError("nested widths take plain integers, such as W4A16, or no scheme")
         return self
+
+    def _can_be_narrowed(self) -> bool:
+        formats = [step.layout(*TYPICAL_SHAPE).format for step in self.of(Quantize)]
+        has_others = self.target or self.of(Decompose) or any(s.pattern for s in self.of(Prune))
+        return not has_others and all(isinstance(format, Integer) for format in formats)
 
     def of(self, kind: type[S]) -> list[S]:
         return [step for step in self.steps if isinstance(step, kind)]

@@ -132,6 +132,7 @@ class Distillation(Training):
             vocabulary=self._student.model.config.get_text_config().vocab_size,
             trained_values=self._student.trained_values(),
             packed_bytes=self._student.packed_bytes(),
+            frozen=self._step.frozen,
         )
 
     def _held_out_kl(self) -> float:

@@ -110,6 +110,7 @@ class EncoderDistillation(Training):
             vocabulary=predictions.values.numel() // tokens,
             trained_values=self._student.trained_values(),
             packed_bytes=self._student.packed_bytes(),
+            frozen=self._step.frozen,
         )
 
     def _held_out_kl(self) -> float:

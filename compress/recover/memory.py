@@ -30,6 +30,7 @@ def training_memory(
     vocabulary: int,
     trained_values: int,
     packed_bytes: int,
+    frozen: float = 0.0,
 ) -> TrainingMemory:
     """Estimates the peak of one step.
 
@@ -40,10 +41,14 @@ def training_memory(
         vocabulary: The width of the logits.
         trained_values: How many numbers are trained.
         packed_bytes: The size of the projections, which are held again in the checkpoint's layout.
+        frozen: The fraction of the projections that a step does not train.
     """
+    # What follows a frozen projection still keeps its outputs.
+    by_weight = BYTES_A_DECODED_WEIGHT * (1 - frozen)
+    by_activation = BYTES_AN_ACTIVATION * (1 - frozen / 2)
     by_block = [
         sum(
-            BYTES_A_DECODED_WEIGHT * shape.numel() + BYTES_AN_ACTIVATION * tokens * sum(shape)
+            round(by_weight * shape.numel() + by_activation * tokens * sum(shape))
             for name, shape in shapes.items()
             if name.startswith(f"{block}.")
         )

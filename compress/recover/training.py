@@ -4,7 +4,8 @@ import gc
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ from compress.formats import Tensors
 from compress.kernels.precision import fast_matmuls, has_bf16_matmuls
 from compress.recipe import Recover
 from compress.recover.memory import TrainingMemory
+from compress.recover.regime import Regime
+from compress.recover.regimes import regimes_for
 from compress.recover.student import Student, Trainable
 from compress.util.files import write_whole
 from compress.util.memory import free_memory
@@ -51,13 +54,14 @@ class Training(ABC):
         self._folder = folder
         self._device: torch.device = student.model.device
         self._tuned: Tensors = {}
+        self._regimes = regimes_for(step, student.model)
         self._state: Recovery
 
     def run(self) -> tuple[Tensors, Recovery]:
         """Returns the tensors that were improved, and a record for the report."""
         self._started = time.monotonic()
         if not self._resume():
-            kl = self._held_out_kl()
+            kl = self._judged_kl()
             self._state = Recovery(kl_before=kl, kl=kl)
             if self._step.blocks and self._time_used() < 1:
                 self._tune_blocks()
@@ -125,12 +129,15 @@ class Training(ABC):
             progress("Distilling", CHECKS) as advance,
             fast_matmuls(),
         ):
-            for done in self._steps(trainable, loss, state.steps, total, timed):
+            for regime in self._regimes:
+                regime.start(trainable)
+            state.cost = self._cost() if state.cost is None else state.cost
+            for done in self._steps(trainable, loss, state.steps, total, timed, self._regimes):
                 state.steps += 1
                 if int(done * CHECKS) > checks:
                     advance(min(CHECKS, int(done * CHECKS)) - checks)
                     checks = int(done * CHECKS)
-                    self._keep_if_better(student.stored(trainable))
+                    self._keep_if_better(student.stored(trainable), self._cost())
                     self._save()
 
     def _steps(
@@ -140,15 +147,19 @@ class Training(ABC):
         first: int,
         total: int,
         timed: Timer,
+        regimes: Sequence[Regime] = (),
     ) -> Iterator[float]:
         """After each step, yields the fraction that is done: of the steps, or of the time."""
         parameters = trainable.parameters
         optimizer = torch.optim.Adam(parameters, betas=(0.9, 0.95), eps=1e-12, fused=True)
         rate = self._rate
         done = first / total
+        decay = 1 - max((regime.decay_from for regime in regimes), default=0)
         for step in range(first, total):
+            for regime in regimes:
+                regime.before_step(step, done)
             with torch.enable_grad():
-                loss(step).backward()
+                (loss(step) + sum(regime.penalty(done) for regime in regimes)).backward()
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
             if not torch.nn.utils.get_total_norm(gradients).isfinite():
                 self._state.notes[:] = ["A loss turned NaN, so the last good state is kept."]
@@ -156,23 +167,37 @@ class Training(ABC):
                 return
             del gradients
             rise = min(1, (step - first + 1) / (WARM_UP * min(total, 100)))
-            optimizer.param_groups[0]["lr"] = rate * rise * (1 - done)
+            optimizer.param_groups[0]["lr"] = rate * rise * min(1, (1 - done) / decay)
             optimizer.step()
             optimizer.zero_grad()
+            for regime in regimes:
+                regime.after_step()
             yield (done := max((step + 1) / total, timed()))
             if done >= 1:
                 return
 
-    def _keep_if_better(self, tensors: Tensors) -> bool:
-        """Keeps the tensors that the student is running with, if they lower the held-out KL."""
-        kl = self._held_out_kl()
+    def _judged_kl(self) -> float:
+        measure: Callable[[], float] = self._held_out_kl
+        for regime in self._regimes:
+            measure = partial(regime.held_out_kl, measure)
+        return measure()
+
+    def _cost(self) -> float:
+        return sum(regime.cost() for regime in self._regimes)
+
+    def _keep_if_better(self, tensors: Tensors, cost: float | None = None) -> bool:
+        """Keeps the tensors that the student is running with, if they lower the held-out KL.
+
+        With a regime's `cost`, it is the sum of the two that must fall.
+        """
+        kl = self._judged_kl()
         log.info("The held-out KL is %.4g, from %.4g.", kl, self._state.kl_before)
-        is_better = kl < self._state.kl and all(
+        is_better = kl + (cost or 0) < self._state.kl + (self._state.cost or 0) and all(
             t.float().isfinite().all() for t in tensors.values()
         )
         if is_better:
             self._tuned |= tensors
-            self._state.kl = kl
+            self._state.kl, self._state.cost = kl, cost
         return is_better
 
     def _save(self) -> None:

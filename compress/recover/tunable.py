@@ -1,5 +1,8 @@
 """A weight of any format, with the tensors that its format calls trainable."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -75,6 +78,7 @@ class Tunable(nn.Module):
         for name, leaf in self._blocked.items():
             ones = torch.ones(leaf.size // BLOCK, device=weight.tensors[name].device)
             self.offsets[name] = Offset(ones, SCALE_UNIT)
+        self.rounds_codes = True  # If not, steps see them as real numbers. Checks never do.
         self._in_bf16 = in_bf16
         self._keeps_indices = keeps_indices
         self._indices: torch.Tensor | None = None
@@ -83,24 +87,40 @@ class Tunable(nn.Module):
     @property
     def weight(self) -> torch.Tensor:
         """Some families read their dtype from it."""
-        return next(self.parameters()).new_empty(0)
+        return next(iter(self._tensors.values())).new_empty(0, dtype=torch.float32)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        is_step, rows = torch.is_grad_enabled(), x.reshape(-1, x.shape[-1])
+        dtype = torch.bfloat16 if self._in_bf16 and is_step else x.dtype
+        is_rounded = self.rounds_codes or not is_step
+
+        def matrix() -> torch.Tensor:
+            return self._decoded(self._current(is_rounded)).to(dtype)
+
+        if any(offset.change.requires_grad for offset in self.offsets.values()):
+            y = (rows.to(dtype) @ matrix().T).to(x.dtype)
+        else:
+            y = _FrozenProduct.apply(rows.to(dtype), matrix).to(x.dtype)
+        if _rounds_inputs(self.format):
+            with torch.no_grad():
+                rounding = self.format.reference(self._current(is_rounded), rows) - y
+            y = y + rounding
+        return (y if self.bias is None else y + self.bias).view(*x.shape[:-1], self.format.rows)
+
+    def centred_codes(self) -> list[torch.Tensor]:
+        """The integer codes that are being trained, unrounded and less their middle one."""
+        return [self.offsets[name]() - 2 ** (grid.bits - 1) for name, grid in self._grids.items()]
+
+    def _current(self, is_rounded: bool) -> Tensors:
         tensors = self._tensors | {name: offset() for name, offset in self.offsets.items()}
         for name, grid in self._grids.items():
             latent = tensors[name]  # The gradient goes straight through its rounding.
-            tensors[name] = latent + (latent.round().clamp(0, 2**grid.bits - 1) - latent).detach()
+            codes = (latent.round() if is_rounded else latent).clamp(0, 2**grid.bits - 1)
+            tensors[name] = latent + (codes - latent).detach()
         for name, leaf in self._blocked.items():
             steps = leaf.steps({"scales": self._tensors[name]})
             tensors[name] = steps * tensors[name][:, None, None]
-        rows = x.reshape(-1, x.shape[-1])
-        dtype = torch.bfloat16 if self._in_bf16 and torch.is_grad_enabled() else x.dtype
-        y = (rows.to(dtype) @ self._decoded(tensors).to(dtype).T).to(x.dtype)
-        if _rounds_inputs(self.format):
-            with torch.no_grad():
-                rounding = self.format.reference(tensors, rows) - y
-            y = y + rounding
-        return (y if self.bias is None else y + self.bias).view(*x.shape[:-1], self.format.rows)
+        return tensors
 
     def _decoded(self, tensors: Tensors) -> torch.Tensor:
         """Scatters a sparse weight by indices, which is several times as fast as by its mask."""
@@ -127,6 +147,19 @@ class Tunable(nn.Module):
         for name, leaf in self._blocked.items():
             tensors[name] = leaf.rescaled({"scales": self._tensors[name]}, tensors[name])
         return tensors
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """x Wᵀ for a matrix that is not trained. It is decoded again, so that nothing is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, matrix: Callable[[], torch.Tensor]) -> torch.Tensor:
+        ctx.matrix = matrix
+        return x @ matrix().T
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0] @ ctx.matrix(), None
 
 
 class Bf16Head(nn.Module):

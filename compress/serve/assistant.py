@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from compress.arch.memory import kv_bytes
 from compress.checkpoint.caches import check_spec, generate_with
 from compress.checkpoint.draft_head import load_draft_head
-from compress.checkpoint.loading import load_any, load_tokenizer
+from compress.checkpoint.loading import load_any, load_tokenizer, use_layercast
 from compress.display import log, size
 from compress.errors import CompressError
 from compress.models.device import choose_device
@@ -94,12 +94,15 @@ class Assistant:
         trust_remote_code: bool = False,
         kv: str | None = None,
         base: str | None = None,
+        layercast: bool = False,
     ) -> Self:
         """Loads a model or an adapter. The arguments are the flags of `compress generate`."""
         check_spec(kv)
         location = hub.locate(model, base=base, code=trust_remote_code)
         tokenizer = load_tokenizer(location, trust_remote_code)
         loaded = load_any(location, None, choose_device(device), trust_remote_code)
+        if layercast:
+            use_layercast(loaded)
         return cls.of(location, loaded, tokenizer, draft, kv, trust_remote_code)
 
     @classmethod

@@ -1,7 +1,7 @@
 """Opens a model for the server, as the kind of model that it is."""
 
 from compress.checkpoint.caches import check_spec
-from compress.checkpoint.loading import load_any, load_tokenizer
+from compress.checkpoint.loading import load_any, load_tokenizer, use_layercast
 from compress.errors import CompressError
 from compress.models.device import choose_device
 from compress.models.pooling import is_embedder
@@ -19,6 +19,7 @@ def open_served(
     draft: Drafting | None = None,
     kv: str | None = None,
     kv_memory: int | None = None,
+    layercast: bool = False,
     device: str | None = None,
     trust_remote_code: bool = False,
 ) -> Assistant | Encoder:
@@ -27,6 +28,8 @@ def open_served(
     location = hub.locate(model, base=base, code=trust_remote_code)
     tokenizer, chosen = load_tokenizer(location, trust_remote_code), choose_device(device)
     loaded = load_any(location, None, chosen, trust_remote_code)
+    if layercast:
+        use_layercast(loaded)
     embedders = [place.folder for place in (location, location.base) if place]
     embedders = [folder for folder in embedders if is_embedder(folder)]
     if continues_text(loaded) and not embedders:

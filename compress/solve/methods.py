@@ -47,6 +47,7 @@ class Method:
     by_row: bool = False
     masked: SolveMasked | None = None
     trainable: bool = True
+    recommended: bool = False
 
     def layout(self, asked: Layout, options: Options) -> Layout | None:
         """What the method makes of a scheme's layout, if they go together."""
@@ -74,6 +75,7 @@ def register_method(
     by_row: bool = False,
     masked: SolveMasked | None = None,
     trainable: bool = True,
+    recommended: bool = False,
 ) -> Callable[[Solver], Solver]:
     """Registers `solve(problem, format, options) -> Weight` as a quantization method.
 
@@ -91,6 +93,7 @@ def register_method(
         by_row: Whether it solves each row alone, so that processes can share out the rows.
         masked: Solves a pruned matrix, given its mask. Without it, `solve` gets the kept values.
         trainable: Whether distillation may tune what it makes.
+        recommended: Whether `compress list` shows it among the first choices.
     """
 
     def register(solve: Solver) -> Solver:
@@ -112,6 +115,7 @@ def register_method(
             by_row=by_row,
             masked=masked,
             trainable=trainable,
+            recommended=recommended,
         )
         METHODS.add(name, method)
         return solve

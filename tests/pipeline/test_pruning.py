@@ -129,3 +129,20 @@ def test_a_recipe_file_reads_two_of_four_as_typed(source, out, tmp_path):
         ).plan.recipe
         == result.plan.recipe
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3"])
+def test_structprune_gains_by_refitting_the_first_matrices(family, tmp_path, monkeypatch):
+    def error(name):
+        options = {"prune": "width:0.3", "method": "structprune", "tokenizer": tiny.tokenizer()}
+        text = {"calib": tiny.texts(64), "samples": 64, "seq_len": 128}
+        compress.run(tiny.model(family), tmp_path / name, **options, **text)
+        ids = torch.tensor(
+            [tiny.tokenizer()(text).input_ids[:128] for text in tiny.texts(4, seed=9)]
+        )
+        found = tiny.logits(compress.load(tmp_path / name), ids)
+        return tiny.relative_error(found, tiny.logits(tiny.model(family), ids))
+
+    complete = error("complete")
+    monkeypatch.setattr("compress.prune.alternation.ROUNDS", 0)
+    assert complete < error("second matrix alone")

@@ -194,7 +194,10 @@ def test_the_list_has_every_scheme_and_method(cli):
     assert [name for name, entry in schemes.items() if entry["needs_data"]] == ["FP8", "NVFP4"]
     assert all(entry["default_scheme"] in entry["schemes"] for entry in methods.values())
     assert "reference" not in {entry[on] for entry in schemes.values() for on in ("cpu", "gpu")}
-    assert re.search(r"flexq +no +W6A6", cli("list")[1])
+    others, _, recommended = cli("list")[1].partition("Recommended")
+    assert re.search(r"flexq +no +W6A6", others)
+    assert {"gptq", "admm", "int4", "W4A16"} <= set(recommended.split())
+    assert not {"flexq", "structprune", "zipvl", "RF8"} & set(recommended.split())
 
 
 def test_the_quantizer_in_the_docs_runs(source, out, monkeypatch, error_of):

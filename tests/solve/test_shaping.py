@@ -7,16 +7,21 @@ import torch
 from tiny import relative_error
 from weights import random_matrix
 
+from compress.decompose.bitstack import StackOptions, bitstack
 from compress.decompose.factors import NETWORKS, Factors, ladder
+from compress.decompose.families import ladder_losses
 from compress.decompose.networks import network
 from compress.decompose.svd import low_rank, spectrum
-from compress.formats import Dense
+from compress.formats import Dense, Integer, Stack
+from compress.prune import nested
+from compress.prune.alternation import Mlp, refit_first
 from compress.prune.experts import Usage, frequency, reap
 from compress.prune.masks import MASKS
 from compress.prune.pattern import Pattern
 from compress.prune.units import UNITS, softmax_sparsities
 from compress.solve import Problem, Statistics
 from compress.solve.allocate import allocate
+from compress.solve.sweep import sweep
 
 
 def exact(problem):
@@ -49,6 +54,8 @@ def test_masks_keep_their_pattern_and_better_methods_lose_less(pattern):
 def test_refitted_units_lose_less_than_those_removed_by_magnitude(size):
     problem, count, errors = posed(random_matrix(32, 128)), 128 // size, {}
     for name, method in UNITS.items():
+        if method.nests:
+            continue
         left, weight = method.prune(problem, size, 3 * count // 4, torch.zeros(count))
         assert weight.any(0).view(count, size).all(1).nonzero()[:, 0].equal(left)
         errors[name] = problem.error(weight)
@@ -124,3 +131,56 @@ def test_allocation_finds_what_a_greedy_choice_misses():
     lumpy = {"large": [(0, 1e6), (100, 0)], "small": [(k, 1 / (k + 1)) for k in range(60)]}
     assert allocate(lumpy, 50) == {"large": 0, "small": 50}
     assert allocate(options, -1) == {"a": 0, "b": 0, "c": 0}
+
+
+def test_refitting_the_first_matrices_lowers_the_error_on_other_tokens():
+    def activate(z):
+        return torch.nn.functional.silu(z[:, :48]) * z[:, 48:]
+
+    x, unseen = random_matrix(8192, 16).split([6144, 2048])
+    first, whole = random_matrix(96, 16, seed=1) / 4, random_matrix(16, 48, seed=2)
+    a = activate(x @ first.T)
+    kept, pruned = UNITS["structprune"].prune(Problem(whole, a.T @ a), 1, 24, torch.zeros(48))
+
+    def error(matrix):
+        second = torch.linalg.lstsq(activate(x @ matrix.T)[:, kept], a @ whole.T).solution
+        found = activate(unseen @ matrix.T)[:, kept] @ second
+        return (found - activate(unseen @ first.T) @ whole.T).square().sum()
+
+    assert error(refit_first(Mlp(x, first, activate), whole, pruned)) < 0.9 * error(first)
+
+
+def test_a_prefixs_loss_is_that_of_dropping_the_units_after_it():
+    problem = posed(random_matrix(32, 128))
+    order, losses = (
+        nested.sort_units(problem, 1, 128, None)[0],
+        nested.prefix_losses(problem, 1, 32),
+    )
+
+    def loss(gone):
+        part = problem.weight[:, gone]
+        return float((part @ problem.hessian[gone][:, gone] * part).sum()) / 2
+
+    assert losses == pytest.approx([loss(order[128 - n :]) for n in (0, 32, 64, 96)], rel=1e-3)
+    assert losses[1] < 0.5 * loss(torch.arange(32))
+
+
+def test_a_stacks_first_levels_are_close_to_a_solve_of_their_own():
+    x = random_matrix(512, 128, 1) + random_matrix(512, 4, 2) @ random_matrix(4, 128, 3) / 2
+    problem = Problem(random_matrix(64, 128), x.T @ x)
+    stack = Stack(rows=64, columns=128, rank=1, gains=(0,) * 8)
+    whole, blind = (bitstack(p, stack, StackOptions()) for p in (problem, Problem(problem.weight)))
+    fed, unfed = (problem.error(w.format.first(2).decode(w.tensors)) for w in (whole, blind))
+    assert fed < 0.95 * unfed
+    for bits in (2, 3, 4):
+        alone = sweep(problem, Integer(rows=64, columns=128, group_size=128, bits=bits))
+        found = whole.format.first(bits).decode(whole.tensors)
+        assert problem.error(found) < 2.5 * problem.error(alone.decode())
+
+
+def test_a_networks_guessed_loss_never_beats_a_rivals():
+    problem = posed(random_matrix(64, 128))
+    guessed, guarded = (ladder_losses("tt", problem, rivals) for rivals in (False, True))
+    fitted = [at for at, loss in enumerate(guarded) if loss < max(guarded)]
+    assert len(fitted) == 2 < len(guarded)
+    assert guarded[fitted[-1]] == pytest.approx(guessed[fitted[-1]])

@@ -1,5 +1,7 @@
 """Projections whose shapes the family's config can't express."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -20,14 +22,19 @@ def resize_projections(model: PreTrainedModel) -> None:
         if not (module and is_projection(module) and _is_within(shape, matrix_of(module).shape)):
             raise CompressError(f"the config's shape for {name} does not fit the model: restore it")
         rows, columns = shape
-        if isinstance(module, Conv1D):
-            module.nf, module.nx = rows, columns
-        else:
-            module.out_features, module.in_features = rows, columns
+        set_shape(module, rows, columns)
         stored = (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
         for leaf, size in {"weight": stored, "bias": (rows,)}.items():
             if (old := getattr(module, leaf)) is not None:
                 setattr(module, leaf, nn.Parameter(old.new_empty(size), old.requires_grad))
+
+
+def set_shape(module: Any, rows: int, columns: int) -> None:
+    """Tells a projection the shape that its weight is about to have."""
+    if isinstance(module, Conv1D):
+        module.nf, module.nx = rows, columns
+    else:
+        module.out_features, module.in_features = rows, columns
 
 
 def widened(name: str, tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from compress.display import log
 from compress.formats import Tensors
+from compress.models.modules.nesting import NESTING
 from compress.models.modules.resize import SHAPES
 from compress.models.source.model import Source
 from compress.models.source.skeleton import stored_names
@@ -63,7 +64,7 @@ def _new_names(source: Source, pruned: Source) -> dict[str, str]:
         getattr(each.config.get_text_config(), "num_hidden_layers", 0) for each in (source, pruned)
     )
     is_reshaped = any(
-        key not in (SHAPES, *DRAFT_COUNTS)
+        key not in (SHAPES, NESTING, *DRAFT_COUNTS)
         and "layer" not in key
         and value != getattr(source.config, key, None)
         for key, value in pruned.config_changes.items()

@@ -4,6 +4,7 @@ Until a block is written, its removed units are columns of zeros. Every projecti
 least squares to what the original gave, which also makes up for blocks that are left out.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -19,6 +20,7 @@ from compress.formats import Dense, Tensors
 from compress.models.blockwise.chain import ChainFeed
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.blockwise.resumable import ResumableInputs
+from compress.models.modules.matrices import from_matrix
 from compress.models.modules.mixture import Mixture, fused_tensors
 from compress.models.source.model import Source
 from compress.models.source.pruned import carried_tensors
@@ -31,11 +33,12 @@ from compress.pipeline.layerwise.statistics import BlockCalibration
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.parts import ProjectionGroup
 from compress.pipeline.plan.treatment import Treatment
+from compress.pipeline.shrink.mlps import sampled_mlp
 from compress.pipeline.shrink.plan import Shrinkage
 from compress.pipeline.shrink.sites import Site
 from compress.pipeline.workspace import Workspace
 from compress.prune.experts import EXPERTS, Experts, Usage
-from compress.prune.units import UNITS, unit_columns
+from compress.prune.units import UNITS, refitted, unit_columns
 from compress.recipe import Prune
 from compress.solve import InputProcessing, Layout, Problem
 
@@ -71,7 +74,9 @@ class Shrinker:
         calibrated = [step for step in steps.values() if step.needs_data]
         inputs = ResumableInputs(workspace.inputs_folder, model.device)
         self._feed = ChainFeed(model, batches if calibrated else [], inputs)
-        self._correction = max((step.error_correction for step in calibrated), default=0)
+        self._correction = max(
+            (step.error_correction for step in calibrated if not step.nests), default=0
+        )
 
     def run(self) -> Source:
         """Returns the pruned model, whose weights are in the workspace."""
@@ -142,33 +147,52 @@ class Shrinker:
     def _refit(
         self, block: str, stage: Stage, sites: dict[str, Site], calibration: BlockCalibration | None
     ) -> dict[Site, torch.Tensor]:
+        kept = {}
+        with naming_overflow(f"{block}.{stage.units[0][0]}"):
+            for name, problem in self._problems(block, stage, calibration):
+                weight, site = problem.weight, sites.get(name)
+                if site and self._changes(site):
+                    method = UNITS[self._steps[site.what].method]
+                    arguments = site.size, self._shrinkage.units[site], self._producer_norms(site)
+                    kept[site], weight = method.prune(problem, *arguments)
+                    if method.refit_first and calibration and site.what == "width":
+                        mlp = sampled_mlp(self._model.module, site, self._index, calibration)
+                        first = method.refit_first(mlp, problem.weight, weight)
+                        names, rows = zip(*site.producers, strict=True)
+                        for producer, matrix in zip(names, first.split(rows), strict=True):
+                            self._set_matrix(producer, matrix)
+                        ((_, problem),) = self._problems(block, stage, calibration)
+                        weight = refitted(problem, kept[site], site.size)
+                self._set_matrix(name, weight)
+        return kept
+
+    def _changes(self, site: Site) -> bool:
+        return self._shrinkage.units[site] < site.count or self._steps[site.what].nests
+
+    def _problems(
+        self, block: str, stage: Stage, calibration: BlockCalibration | None
+    ) -> Iterator[tuple[str, Problem]]:
+        """Those of the stage's matrices that are not ignored, on their inputs as they are now."""
         names = [f"{block}.{name}" for name in stage.units[0]]
         matrices = {name: matrix_of(self._model.module.get_submodule(name)) for name in names}
-        statistics, kept = None, {}
-        with naming_overflow(names[0]):
-            if calibration:
-                layout = Layout(Dense.holding(matrices[names[0]]).format)
-                group = ProjectionGroup(stage.units[0], Treatment(torch.float32), layout)
-                statistics = calibration.gather(stage, {group: InputProcessing()})[group]
-                statistics.finish()
-            for name, matrix in matrices.items():
-                if name in self._index.ignored:
-                    continue
-                problem = (
-                    statistics.problem(matrix, self._correction) if statistics else Problem(matrix)
+        statistics = None
+        if calibration:
+            layout = Layout(Dense.holding(matrices[names[0]]).format)
+            group = ProjectionGroup(stage.units[0], Treatment(torch.float32), layout)
+            statistics = calibration.gather(stage, {group: InputProcessing()})[group]
+            statistics.finish()
+        for name, matrix in matrices.items():
+            if name not in self._index.ignored:
+                yield (
+                    name,
+                    statistics.problem(matrix, self._correction) if statistics else Problem(matrix),
                 )
-                weight, site = problem.weight, sites.get(name)
-                if site and self._shrinkage.units[site] < site.count:
-                    method = UNITS[self._steps[site.what].method].prune
-                    arguments = site.size, self._shrinkage.units[site], self._producer_norms(site)
-                    kept[site], weight = method(problem, *arguments)
-                # Not in place: the matrix may be the memory of the caller's own model.
-                weight = weight.to(self._model.dtype_of(f"{name}.weight"))
-                is_transposed = isinstance(self._model.module.get_submodule(name), Conv1D)
-                self._model.load(
-                    {f"{name}.weight": weight.T.contiguous() if is_transposed else weight}
-                )
-        return kept
+
+    def _set_matrix(self, name: str, matrix: torch.Tensor) -> None:
+        # Not in place: the old one may be the memory of the caller's own model.
+        matrix = matrix.to(self._model.dtype_of(f"{name}.weight"))
+        weight = from_matrix(self._model.module.get_submodule(name), matrix)
+        self._model.load({f"{name}.weight": weight.contiguous()})
 
     def _producer_norms(self, site: Site) -> torch.Tensor:
         norms = []

@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
@@ -10,6 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from compress.display import log
 from compress.errors import CompressError, first_line
 from compress.models.modules.mixture import COUNTS
+from compress.models.modules.nesting import NESTING, NestedMlp, Nesting
 from compress.models.modules.resize import SHAPES
 from compress.models.source.model import Source
 from compress.models.source.pruned import pruned_source
@@ -20,11 +22,12 @@ from compress.pipeline.allocate.sensitivity import Measure, Sensitivity
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.shrink.sites import Site, find_sites
 from compress.prune.units import UNITS
-from compress.recipe import Recipe
+from compress.recipe import Prune, Recipe
 from compress.solve import Problem
 from compress.solve.allocate import allocate
 
 WIDTH_KEYS = ("intermediate_size", "n_inner", "ffn_dim")
+NESTED_SIZES = 8  # Besides the whole. Loading goes from one to the next, an MLP at a time.
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Shrinkage:
 
     Attributes:
         blocks: The indices of the blocks that stay.
-        units: How many units stay at each site.
+        units: How many units stay at each site. Where they are nested, all do.
         experts: How many experts stay in each block, if they are pruned.
         source: The pruned model, which has no weights until the pruning is carried out.
         ignored: The matrices that the recipe leaves alone, under their new names.
@@ -76,18 +79,23 @@ class ShrinkPlanner:
             return UNITS[self.steps[site.what].method].measure(problem, site.size, site.step)
 
         methods = [(step.what, step.method) for step in self.steps.values()]
-        return Measure(figures, key=(methods, list(by_consumer)))
+        return Measure(figures, key=("units", methods, list(by_consumer)))
 
     def choose(self, sensitivity: Sensitivity | None) -> Shrinkage:
         """Without a sensitivity analysis, every site loses about as much."""
         notes: list[str] = []
         blocks = self._kept_blocks(sensitivity, notes)
         units: dict[Site, int] = {}
+        nested: dict[Site, list[int]] = {}
         for what, sites in self._sites.items():
-            staying = [site for site in sites if site.block in blocks]
-            units |= self._kept_units(what, staying, sensitivity, notes)
+            step, staying = self.steps[what], [site for site in sites if site.block in blocks]
+            if step.nests:
+                nested = self._nested_widths(step, staying, sensitivity)
+                units |= {site: site.count for site in staying}
+            else:
+                units |= self._kept_units(step, step.fraction, staying, sensitivity, notes)
         experts = self._kept_experts(notes) if "experts" in self.steps else None
-        source = self._reshaped(blocks, units, experts)
+        source = self._reshaped(blocks, units, nested, experts)
         return Shrinkage(blocks, units, experts, source, self._ignored_after(blocks), notes)
 
     def _ignored_after(self, kept: list[int]) -> tuple[str, ...]:
@@ -114,10 +122,23 @@ class ShrinkPlanner:
         gone = sorted(free, key=losses.__getitem__)[:count]
         return sorted(set(range(total)) - set(gone))
 
+    def _nested_widths(
+        self, step: Prune, sites: list[Site], sensitivity: Sensitivity | None
+    ) -> dict[Site, list[int]]:
+        """Each site's width at evenly spaced sizes, from the whole to the step's fraction."""
+        fractions = [step.fraction * (size + 1) / NESTED_SIZES for size in range(NESTED_SIZES)]
+        sizes = [self._kept_units(step, each, sites, sensitivity, []) for each in fractions]
+        return {site: [site.count, *(size[site] for size in sizes)] for site in sites}
+
     def _kept_units(
-        self, what: str, sites: list[Site], sensitivity: Sensitivity | None, notes: list[str]
+        self,
+        step: Prune,
+        fraction: float,
+        sites: list[Site],
+        sensitivity: Sensitivity | None,
+        notes: list[str],
     ) -> dict[Site, int]:
-        step = self.steps[what]
+        what = step.what
         # The fraction is of the blocks' weights for the width, and of the heads for the heads.
         if what == "width":
             total = self._index.projection_size
@@ -127,12 +148,12 @@ class ShrinkPlanner:
             costs = {site: site.step for site in sites}
         limits = {site: (site.count - 1) // site.step for site in sites}
         most = sum(costs[site] * limits[site] for site in sites) / total
-        if step.fraction > most + 1e-9:
+        if fraction > most + 1e-9:
             raise CompressError(
                 f"{step.spec} can't be met: give a fraction above 0, "
                 f"up to {math.floor(100 * most) / 100}"
             )
-        mean = step.fraction * total / sum(costs.values())
+        mean = fraction * total / sum(costs.values())
         figures = (
             {site: sensitivity.figures[site.consumer] for site in sites} if sensitivity else {}
         )
@@ -141,15 +162,19 @@ class ShrinkPlanner:
             taken = {site: min(limits[site], max(1, round(mean))) for site in sites}
         elif apportion and figures:
             amounts = apportion([figures[site][0] for site in sites], mean, max(limits.values()))
-            taken = {s: min(limits[s], round(n)) for s, n in zip(sites, amounts, strict=True)}
+            # Rounding the running total keeps the sum.
+            totals = [0, *(math.ceil(total - 1e-9) for total in accumulate(amounts))]
+            taken = {
+                s: min(limits[s], b - a) for s, (a, b) in zip(sites, pairwise(totals), strict=True)
+            }
         else:
             losses = figures or {site: [k**2 for k in range(limits[site] + 1)] for site in sites}
             options = {
                 s: [(-k * costs[s], loss) for k, loss in enumerate(losses[s])] for s in sites
             }
-            taken = allocate(options, -step.fraction * total + 1e-6)
+            taken = allocate(options, -fraction * total + 1e-6)
         reached = sum(costs[site] * count for site, count in taken.items()) / total
-        if abs(reached - step.fraction) > 0.002:
+        if abs(reached - fraction) > 0.002:
             notes.append(f"{step.spec} is rounded to {reached:.3f}, which the shapes can give.")
         return {site: site.count - count * site.step for site, count in taken.items()}
 
@@ -170,7 +195,13 @@ class ShrinkPlanner:
             )
         return total - count
 
-    def _reshaped(self, blocks: list[int], units: dict[Site, int], experts: int | None) -> Source:
+    def _reshaped(
+        self,
+        blocks: list[int],
+        units: dict[Site, int],
+        nested: dict[Site, list[int]],
+        experts: int | None,
+    ) -> Source:
         """Writes the new shapes into the config or, if it can't express them, beside it."""
         source, config, total = self._index.source, self._config, len(self._blocks)
         needed: dict[str, Any] = {}
@@ -181,11 +212,25 @@ class ShrinkPlanner:
         if experts:
             needed |= {key: experts for key in COUNTS if hasattr(config, key)}
         names = {self._blocks[old]: self._blocks[new] for new, old in enumerate(blocks)}
+
+        def renamed(site: Site, name: str) -> str:
+            return names[self._blocks[site.block]] + name.removeprefix(self._blocks[site.block])
+
         shapes = {
-            names[self._blocks[site.block]] + name.removeprefix(self._blocks[site.block]): shape
+            renamed(site, name): shape
             for site, count in units.items()
             for name, shape in site.shapes(count).items()
         }
+        mlps = [
+            NestedMlp(
+                producers=[renamed(site, name) for name, _ in site.producers],
+                consumer=renamed(site, site.consumer),
+                widths=widths,
+            )
+            for site, widths in nested.items()
+        ]
+        if mlps or Nesting.of(config):  # An earlier nesting would no longer be true.
+            needed[NESTING] = Nesting(mlps=mlps).model_dump() if mlps else None
         for changes in (needed | _as_config(config, units), needed | {SHAPES: shapes}):
             changes = {config.attribute_map.get(key, key): value for key, value in changes.items()}
             try:
