@@ -1,17 +1,20 @@
 """The processes of one run, under torchrun or accelerate launch. Only bytes pass between them."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from compress.errors import CompressError, first_line
+from compress.util.store import Cache
 
-LONGEST_WAIT = timedelta(hours=6)  # The others wait while the first analyses and writes.
+LONGEST_WAIT = timedelta(hours=6)  # The others wait while the first codes and writes the result.
 
 
 class TeamError(CompressError):
@@ -28,6 +31,12 @@ class Team:
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def check_can_share(self, batches: int) -> None:
+        if 0 < batches < self.size:
+            raise CompressError(
+                f"{self.size} processes can't share {batches} batches of samples: give more"
+            )
 
     def exchange(self, message: bytes = b"", failed: bool = False) -> list[bytes]:
         """Returns every process's message. All sharing starts so, and thus learns of a failure."""
@@ -55,14 +64,16 @@ class Team:
                 for tensor in tensors:
                     dist.all_reduce(tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM)
 
-    @contextmanager
-    def leader_first(self) -> Iterator[None]:
-        """Makes the others wait until the leader is done, for work that fills a cache."""
-        if not self.leads:
-            self.exchange()
-        yield
-        if self.leads:
-            self.exchange()
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every process's value. JSON must be able to hold it."""
+        if self.size == 1:
+            return [value]
+        return [json.loads(message) for message in self.exchange(json.dumps(value).encode())]
+
+    def remember(self, cache: Cache, key: object, compute: Callable[[], Any]) -> Any:
+        """A value that any process has in its cache. If none has, they all call `compute`."""
+        stored = [value for value in self.gather(cache.recall(key)) if value is not None]
+        return stored[0] if stored else cache.remember(key, compute)
 
 
 ALONE = Team()

@@ -77,11 +77,10 @@ class Passes:
         return self._analyse(model, index, rank_measure(index, recipe))
 
     def _analyse(self, model: BlockwiseModel, index: ModelIndex, measure: Measure) -> Sensitivity:
-        device, folder = self.job.device, self.workspace.folder
-        with self.team.leader_first():
-            if not continues_text(index.source.model):
-                return analyse_whole(index, self.data.train, measure, device)
-            return analyse_sensitivity(model, index, self.data.train, measure, device, folder)
+        samples, device, folder = self.data.train, self.job.device, self.workspace.folder
+        if not continues_text(index.source.model):
+            return analyse_whole(index, samples, measure, device, self.team)
+        return analyse_sensitivity(model, index, samples, measure, device, folder, self.team)
 
     def quantize(self, model: BlockwiseModel, plan: Plan, workspace: Workspace) -> Draft:
         """Solves every matrix of the plan, and writes the shards into `workspace`."""

@@ -143,8 +143,7 @@ def calibration_data(
     """The samples that the user gave, or else those that the model writes."""
     samples = given
     if job.writes_text:
-        with team.leader_first():
-            samples = write_text(model, job.original, job.recipe, job.device)
+        samples = write_text(model, job.original, job.recipe, job.device, team)
     data = CalibrationData.split(samples, job.recipe)
     if given and has_two_stacks(model.source.model):
         written = partial(with_own_outputs, model.source.whole(job.device))

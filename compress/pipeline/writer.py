@@ -7,6 +7,7 @@ import torch
 from compress.display import progress
 from compress.formats import Format, Grid, Tensors, Weight
 from compress.models.blockwise.model import BlockwiseModel
+from compress.pipeline.distributed import Team
 from compress.pipeline.layerwise.solve import SLAB_VALUES
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.publish import VERSION
@@ -23,7 +24,7 @@ END_SCHEME = "W8A16", None
 
 
 def write_text(
-    model: BlockwiseModel, index: ModelIndex, recipe: Recipe, device: torch.device
+    model: BlockwiseModel, index: ModelIndex, recipe: Recipe, device: torch.device, team: Team
 ) -> list[torch.Tensor]:
     """Has the model write as many samples as the recipe needs. They are cached for later runs."""
     source, tokenizer = model.source, model.source.tokenizer
@@ -34,14 +35,17 @@ def write_text(
     def write() -> list[list[int]]:
         with model.working_on(device, torch.float32 if device.type == "cpu" else source.dtype):
             _load_rounded(model, index)
-            written = write_samples(model.module.eval(), tokenizer, count, seq_len, recipe.seed)
+            mine = slice(count * team.rank // team.size, count * (team.rank + 1) // team.size)
+            written = write_samples(
+                model.module.eval(), tokenizer, count, seq_len, recipe.seed, mine
+            )
         gc.collect()
-        return written.tolist()
+        return [sample for part in team.gather(written.tolist()) for sample in part]
 
     words = digest(sorted(tokenizer.get_vocab().items()), tokenizer("a").input_ids)
     key = "text", VERSION, words, count, seq_len, recipe.seed, device.type
     with open_cache(source.weights.fingerprint(), source.config.to_json_string()) as cache:
-        return list(torch.tensor(cache.remember(key, write)))
+        return list(torch.tensor(team.remember(cache, key, write)))
 
 
 def _load_rounded(model: BlockwiseModel, index: ModelIndex) -> None:

@@ -7,8 +7,9 @@ ReLU. Here φ is linearised, which serves gated MLPs too, and a line search leng
 Paper: https://arxiv.org/abs/2510.03246
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 
@@ -40,18 +41,18 @@ def refit_first(mlp: Mlp, whole: torch.Tensor, pruned: torch.Tensor) -> torch.Te
         (x, mlp.activate(x @ first.T) @ whole.T)
         for x in mlp.inputs.chunk(max(4, len(mlp.inputs) // CHUNK_TOKENS))
     ]
-    inputs_factor = torch.linalg.cholesky(_damped(sum(x.T @ x for x, _ in chunks)))
+    inputs_factor = torch.linalg.cholesky(_damped(_moments((x, x) for x, _ in chunks)))
 
     def loss(trial: torch.Tensor) -> float:
         return float((y_held - mlp.activate(x_held @ trial.T) @ second.T).square().sum())
 
     for _ in range(ROUNDS):
-        moments = sum(x.T @ _free_values(mlp, x @ first.T, y, second) for x, y in chunks)
+        moments = _moments((x, _free_values(mlp, x @ first.T, y, second)) for x, y in chunks)
         change = torch.cholesky_solve(moments, inputs_factor).T
         first = min((first + step * change for step in (0.0, *STEPS)), key=loss)
         pairs = [(mlp.activate(x @ first.T)[:, kept], y) for x, y in chunks]
-        hessian = _damped(sum(a.T @ a for a, _ in pairs))
-        lacking = sum(a.T @ (y - a @ second[:, kept].T) for a, y in pairs)
+        hessian = _damped(_moments((a, a) for a, _ in pairs))
+        lacking = _moments((a, y - a @ second[:, kept].T) for a, y in pairs)
         second[:, kept] += torch.linalg.solve(hessian, lacking).T
     return first
 
@@ -68,6 +69,10 @@ def _free_values(mlp: Mlp, z: torch.Tensor, y: torch.Tensor, second: torch.Tenso
     steepness = slopes.square().sum(1)
     alpha = steepness.mean(0) + 1e-20
     return (slopes * (wanted / (alpha + steepness))[:, None]).flatten(1)
+
+
+def _moments(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+    return reduce(torch.Tensor.add_, (a.T @ b for a, b in pairs))
 
 
 def _damped(hessian: torch.Tensor) -> torch.Tensor:

@@ -32,9 +32,14 @@ def batch_size(model: PreTrainedModel, length: int, itemsize: int, device: torch
 
 @torch.no_grad()
 def write_samples(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, length: int, seed: int
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    count: int,
+    length: int,
+    seed: int,
+    part: slice = slice(None),
 ) -> torch.Tensor:
-    """Draws [count, length] tokens from the model's own distribution.
+    """Draws [count, length] tokens from the model's own distribution, or a `part` of those samples.
 
     Each sample opens with a word from the vocabulary, which spreads them over topics.
     """
@@ -45,10 +50,13 @@ def write_samples(
     prompts = torch.cat([torch.tensor(opening, dtype=torch.long).expand(count, -1), first], dim=1)
     # Drawn beforehand, so that the text doesn't depend on the size of a batch.
     draws = torch.rand(count, length - prompts.shape[1], generator=generator)
+    prompts, draws = prompts[part], draws[part]
+    if not len(prompts):
+        return prompts
 
     backend, samples = engine_of(model).backend(), []
     itemsize = 2 if isinstance(backend, CpuBackend) else model.dtype.itemsize
-    batches = -(-count // batch_size(model, length, itemsize, model.device))
+    batches = -(-len(prompts) // batch_size(model, length, itemsize, model.device))
     with progress("Writing text", draws.numel()) as advance:
         for ids, uniform in zip(prompts.chunk(batches), draws.chunk(batches), strict=True):
             sequences = _sequences(backend, ids.tolist(), length)

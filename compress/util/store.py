@@ -38,12 +38,17 @@ class Cache:
 
     def remember(self, key: object, compute: Callable[[], Any]) -> Any:
         """Returns the stored value, or computes and stores it. JSON must be able to hold it."""
-        path = self.folder / f"{digest(key)}.json"
-        with suppress(OSError, ValueError):
-            return json.loads(path.read_bytes())
+        if (stored := self.recall(key)) is not None:
+            return stored
         content = json.dumps(compute()).encode()
-        write_whole(path, content)
+        write_whole(self.folder / f"{digest(key)}.json", content)
         return json.loads(content)
+
+    def recall(self, key: object) -> Any:
+        """The stored value, or None."""
+        with suppress(OSError, ValueError):
+            return json.loads((self.folder / f"{digest(key)}.json").read_bytes())
+        return None
 
     def states(self, window: torch.Tensor) -> torch.Tensor | None:
         with suppress(OSError, SafetensorError):

@@ -14,9 +14,11 @@ import compress
 WORKER = """
 import json, os, signal, sys
 import compress
+from huggingface_hub import constants
 from compress.pipeline.workspace import Workspace
 
 finish_part = Workspace.finish_part
+constants.HF_ASSETS_CACHE += "/rank-" + os.environ["RANK"]  # As on two machines.
 for job in json.loads(sys.argv[1]):
     os.environ["MASTER_PORT"], fault = job.pop("port"), job.pop("fault", None)
 
@@ -34,6 +36,7 @@ for job in json.loads(sys.argv[1]):
         print(error, flush=True)
 """
 OPTIONS = tiny.calibration(calib=tiny.texts(40), samples=32)
+TARGET = {"calib": None, "target_bits": 4}
 
 
 def free_port():
@@ -70,6 +73,7 @@ def runs(tmp_path_factory, source):
         job("whole"),
         job("mixture", model=mixture, scheme="NVFP4A16"),
         job("full", fault="disk"),
+        job("target", **TARGET),
         job("killed", fault="kill"),
     )
     is_left_complete = (folder / "killed").exists()
@@ -89,6 +93,13 @@ def test_two_processes_are_as_accurate_as_one(name, runs, source, out):
     assert two == pytest.approx(one, rel=0.1)
 
 
+def test_the_own_text_and_the_analysis_are_shared_out(runs, source, out):
+    alone = compress.run(source, out, **OPTIONS | TARGET).report
+    report = json.loads((runs[0] / "target" / "compression_report.json").read_text())
+    assert report["calibration_tokens"] == alone.calibration_tokens
+    assert report["predicted_kl"] == pytest.approx(alone.predicted_kl, rel=0.03)
+
+
 def test_a_failure_stops_the_other_with_its_message(runs):
     (leader, _), (other, _) = runs[1]
     assert "No space left" in other.splitlines()[2]
@@ -97,7 +108,7 @@ def test_a_failure_stops_the_other_with_its_message(runs):
 
 def test_a_killed_run_resumes_to_the_same_bytes(runs):
     folder, ((leader, _), _), is_left_complete, ((_, log), _) = runs
-    assert "was lost" in leader.splitlines()[3]
+    assert "was lost" in leader.splitlines()[4]
     assert not is_left_complete
     assert "Compressing: 1/3" not in log
     assert tiny.contents(folder / "killed") == tiny.contents(folder / "whole")

@@ -5,6 +5,7 @@ inputs. gᵢ is the mean squared gradient at output i of the loss on tokens that
 itself, which is the diagonal of the Fisher information. The backward pass goes a block at a time.
 """
 
+from collections import ChainMap
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -23,13 +24,15 @@ from compress.models.blockwise.chain import Trace
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.trace.stages import Stage
 from compress.models.trace.structure import Structure, matrix_of
+from compress.pipeline.distributed import ALONE, Team
+from compress.pipeline.layerwise.sharing import pool
 from compress.pipeline.plan.index import ModelIndex
 from compress.solve import Problem, Statistics
 from compress.solve.fisher import FisherSums
 from compress.solve.rows import gain_of_bands
 from compress.util.store import digest, open_cache
 
-REVISION = 4  # Of what is measured. Cached results of another are not used.
+REVISION = 5  # Of what is measured. Cached results of another are not used.
 LONGEST_SAMPLE = 1024
 TOKENS = {"cpu": 1 << 13, "cuda": 1 << 15}
 # Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
@@ -76,13 +79,19 @@ def analyse_sensitivity(
     measure: Measure,
     device: torch.device,
     folder: Path,
+    team: Team,
 ) -> Sensitivity:
-    """Analyses the model on the first samples, or recalls the result. `folder` is for scratch."""
-    batches, tokens = [], 0
+    """Analyses the model on the first samples, or recalls the result. `folder` is for scratch.
+
+    The processes share out the batches, and then the matrices whose options are measured.
+    """
+    batches: list[torch.Tensor] = []
+    tokens = 0
     for batch in in_batches([sample[:LONGEST_SAMPLE] for sample in samples]):
-        if tokens < TOKENS[device.type]:
+        if tokens < TOKENS[device.type] or len(batches) < team.size:
             batches.append(batch)
             tokens += batch.numel()
+    team.check_can_share(len(batches))
 
     def analyse() -> dict[str, Any]:
         with (
@@ -90,21 +99,21 @@ def analyse_sensitivity(
             model.working_on(device),
             torch.random.fork_rng(),
         ):
-            torch.manual_seed(0)
-            trace = Trace(model, batches, Path(scratch), kept=len(index.stages) + 1)
-            return _Analysis(trace, index, measure).run()
+            mine = batches[team.rank :: team.size]
+            trace = Trace(model, mine, Path(scratch), kept=len(index.stages) + 1)
+            return _Analysis(trace, index, measure, team).run()
 
     text = digest([batch.tolist() for batch in batches])
-    return remembered(index, (text, device.type, measure.key), analyse)
+    return remembered(index, (text, device.type, measure.key), analyse, team)
 
 
 def remembered(
-    index: ModelIndex, key: tuple[object, ...], analyse: Callable[[], dict[str, Any]]
+    index: ModelIndex, key: tuple[object, ...], analyse: Callable[[], dict[str, Any]], team: Team
 ) -> Sensitivity:
     """The result of `analyse`, from the cache if this model had one with the same key."""
     source = index.source
     with open_cache(source.weights.fingerprint(), source.config.to_json_string()) as cache:
-        found = cache.remember(("sensitivity", REVISION, *key), analyse)
+        found = team.remember(cache, ("sensitivity", REVISION, *key), analyse)
     rows = {name: torch.tensor(weights) for name, weights in found["rows"].items()}
     return Sensitivity(**found | {"rows": rows})
 
@@ -119,10 +128,11 @@ class Findings:
         self._figures: dict[str, list[float]] = {}
         self._lookup_weight: float | None = None
 
-    def fields(self, blocks: list[float]) -> dict[str, Any]:
-        """Those of a `Sensitivity`, as JSON can hold them."""
-        found = {"rows": self._rows, "figures": self._figures, "blocks": blocks}
-        return found | {"lookup_weight": self._lookup_weight}
+    def fields(self, blocks: list[float], team: Team = ALONE) -> dict[str, Any]:
+        """Those of a `Sensitivity`, as JSON can hold them. The leader has measured the ends."""
+        rows, figures, lookups = map(team.gather, (self._rows, self._figures, self._lookup_weight))
+        found = {"rows": dict(ChainMap(*rows)), "figures": dict(ChainMap(*figures))}
+        return found | {"blocks": blocks, "lookup_weight": lookups[0]}
 
     def record(self, name: str, problem: Problem, rows: torch.Tensor, floor: float) -> None:
         """Measures a matrix whose g is `rows`."""
@@ -163,12 +173,13 @@ class Findings:
 
 
 class _Analysis:
-    def __init__(self, trace: Trace, index: ModelIndex, measure: Measure) -> None:
-        self._trace = trace
+    def __init__(self, trace: Trace, index: ModelIndex, measure: Measure, team: Team) -> None:
+        self._trace, self._team = trace, team
         self._model = trace.model
         self._index, self._measure = index, measure
         self._findings = Findings(index.structure, measure)
-        self._tokens = sum(batch.numel() for batch in trace.batches)
+        self._tokens = sum(team.counts(sum(batch.numel() for batch in trace.batches)))
+        self._batches = sum(team.counts(len(trace.batches)))
         self._gradients: list[torch.Tensor] = []  # By batch, at the output of the next block to do.
 
     def run(self) -> dict[str, Any]:
@@ -186,7 +197,7 @@ class _Analysis:
                 )
                 advance(2)
         self._measure_ends(head_inputs, word_weights)
-        return self._findings.fields(left_out)
+        return self._findings.fields(left_out, self._team)
 
     def _back_through_head(self) -> tuple[Statistics | None, torch.Tensor]:
         """Returns the statistics of the head's inputs, and g for each word of the vocabulary."""
@@ -195,6 +206,7 @@ class _Analysis:
         statistics = None
         variances = []
         for batch, ids in enumerate(trace.batches):
+            torch.manual_seed(self._among_all(batch))
             hidden = trace.last(batch).requires_grad_()
             with torch.enable_grad(), calibration_precision(hidden.device):
                 logits = trace.logits(batch, hidden).flatten(0, 1)
@@ -207,7 +219,13 @@ class _Analysis:
                 x = record.input_of(structure.head, ids.to(hidden.device), hidden.detach())
                 statistics = statistics or Statistics(x.shape[1], x.device)
                 statistics.add(x)
-        return statistics, torch.stack(variances).sum(0) / self._tokens
+        if statistics:
+            pool(self._team, statistics)
+        self._team.reduce([word_weights := torch.stack(variances).sum(0) / self._tokens])
+        return statistics, word_weights
+
+    def _among_all(self, batch: int) -> int:
+        return self._team.rank + self._team.size * batch
 
     def _back_through_block(self, index: int, stages: list[Stage]) -> float:
         """Measures the block's matrices, and returns the KL of leaving it out."""
@@ -218,11 +236,11 @@ class _Analysis:
         matrices = {name: matrix_of(block.get_submodule(name)) for unit in units for name in unit}
         inputs = {unit: Statistics(matrices[unit[0]].shape[1], model.device) for unit in units}
         routed = {name for stage in stages if stage.experts for (name,) in stage.units}
-        batches, weighs_outputs = len(self._trace.batches), self._measure.weighs_outputs
+        team, weighs_outputs = self._team, self._measure.weighs_outputs
         sums = {
             name: FisherSums(
                 matrix.shape,
-                batches,
+                self._batches,
                 weighs_outputs
                 and name not in routed
                 and self._index.takes_row_feedback(prefix, name),
@@ -234,8 +252,8 @@ class _Analysis:
         def observe(name: str, statistics: Statistics | None, _: object, x: Any, y: Any) -> None:
             if statistics is not None:
                 statistics.add(x[0].detach().flatten(0, -2))
-            has_sinks = weighs_outputs and name not in routed
-            y.register_hook(partial(sums[name].add, batch, x[0].detach() if has_sinks else None))
+            sinks_among = x[0].detach() if weighs_outputs and name not in routed else None
+            y.register_hook(partial(sums[name].add, self._among_all(batch), sinks_among))
 
         left_out = 0.0
         with ExitStack() as hooks, torch.enable_grad(), calibration_precision(model.device):
@@ -250,6 +268,9 @@ class _Analysis:
                 left_out += float(((output - hidden).detach() * gradient).sum(-1).square().sum())
                 (self._gradients[batch],) = torch.autograd.grad(output, hidden, gradient)
 
+        team.reduce(tensor for each in sums.values() for tensor in each.sums())
+        for statistics in inputs.values():
+            pool(team, statistics)
         fishers = {name: each.finish(self._tokens) for name, each in sums.items()}
         for stage in (stage for stage in stages if stage.experts):
             # An expert that this text never reached may still matter to another.
@@ -257,7 +278,7 @@ class _Analysis:
             usual = torch.stack(rows).mean()
             for each in rows:
                 each.add_(ROW_FLOOR * usual)
-        for unit, statistics in inputs.items():
+        for unit, statistics in list(inputs.items())[team.rank :: team.size]:
             with naming_overflow(f"{prefix}.{unit[0]}"):
                 for name in unit:
                     statistics.emphasise(fishers[name].sinks)
@@ -269,7 +290,7 @@ class _Analysis:
                         problem = replace(problem, row_gain=gain)
                     self._findings.record(f"{prefix}.{name}", problem, fisher.rows, ROW_FLOOR)
         model.unload(prefix)
-        return 0.5 * left_out / self._tokens
+        return 0.5 * sum(team.gather(left_out)) / self._tokens
 
     def _measure_ends(self, inputs: Statistics | None, word_weights: torch.Tensor) -> None:
         structure = self._model.structure
@@ -283,4 +304,6 @@ class _Analysis:
                 return matrix_of(self._model.module.get_submodule(name))
             return self._model.read(None)[f"{name}.weight"].to(word_weights)
 
-        self._findings.record_ends(matrix, looked_up, word_weights, inputs)
+        self._team.reduce([looked_up])
+        if self._team.leads:
+            self._findings.record_ends(matrix, looked_up, word_weights, inputs)

@@ -27,6 +27,7 @@ from compress.pipeline.allocate.sensitivity import (
     Sensitivity,
     remembered,
 )
+from compress.pipeline.distributed import Team
 from compress.pipeline.plan.index import ModelIndex
 from compress.solve import Statistics
 
@@ -37,9 +38,9 @@ Unit = tuple[str, ...]  # The full names of projections that read one input.
 
 
 def analyse_whole(
-    index: ModelIndex, samples: list[Any], measure: Measure, device: torch.device
+    index: ModelIndex, samples: list[Any], measure: Measure, device: torch.device, team: Team
 ) -> Sensitivity:
-    """Analyses the model on some of the samples, or recalls the result."""
+    """Has the leader analyse the model on some of the samples, or recalls the result."""
     batches = in_batches(samples)  # Texts come in the order of their lengths.
     tokens = sum(batch["input_ids"].numel() for batch in batches if "input_ids" in batch)
     stride = tokens // TOKENS[device.type] if tokens else len(batches) // MEDIA_BATCHES
@@ -48,12 +49,13 @@ def analyse_whole(
     def analyse() -> dict[str, Any]:
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            return _Analysis(index, batches, measure, device).run()
+            found = _Analysis(index, batches, measure, device).run() if team.leads else None
+        return dict(team.gather(found)[0])
 
     data = hashlib.sha256()
     for tensor in (tensor for batch in batches for tensor in batch.values()):
         data.update(repr(tensor.shape).encode() + tensor.numpy().tobytes())
-    return remembered(index, (data.hexdigest(), device.type, measure.key), analyse)
+    return remembered(index, (data.hexdigest(), device.type, measure.key), analyse, team)
 
 
 class _Analysis:

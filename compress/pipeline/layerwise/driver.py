@@ -11,7 +11,7 @@ import torch
 from compress.checkpoint.report import Layer
 from compress.checkpoint.shards import shard_name
 from compress.display import log, progress
-from compress.errors import CompressError, naming_overflow
+from compress.errors import naming_overflow
 from compress.formats import Grid, Tensors, Weight
 from compress.models.blockwise.activations import Activations
 from compress.models.blockwise.chain import ChainFeed
@@ -58,10 +58,7 @@ class Compressor:
         team: Team = ALONE,
         inputs: ResumableInputs | None = None,
     ) -> None:
-        if 0 < len(batches) < team.size:
-            raise CompressError(
-                f"{team.size} processes can't share {len(batches)} batches of samples: give more"
-            )
+        team.check_can_share(len(batches))
         self._model = model
         self._plan = plan
         self._workspace = workspace

@@ -20,10 +20,11 @@ def sampled_mlp(
     model: nn.Module, site: Site, index: ModelIndex, calibration: BlockCalibration
 ) -> Mlp:
     """The MLP at a site, with its inputs in the model as it is pruned so far."""
-    stage, inputs = index.stages[index.structure.blocks[site.block]][-2], []
+    stage = index.stages[index.structure.blocks[site.block]][-2]
+    inputs: list[torch.Tensor] = []
 
     def keep(x: torch.Tensor) -> None:
-        if sum(map(len, inputs)) < MOST_TOKENS:
+        if sum(len(each) for each in inputs) < MOST_TOKENS:
             inputs.append(x.flatten(0, -2))
 
     calibration.watch(stage, stage.units[0][0], keep)
