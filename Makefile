@@ -11,14 +11,14 @@ NEWEST_TRITON := 3.9.0
 # Python compiles only the modules that it imports, which saves minutes over pip compiling all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-engines pytest lint test-builds test-versions test-all install
+.PHONY: demo test test-engines pytest lint test-builds test-versions test-all test-packages site install
 
 demo: install
 	$(BIN)/compress run $(MODEL) -o smol-4bit --overwrite
 	$(BIN)/compress eval smol-4bit
 	$(BIN)/compress generate smol-4bit "Why is the sky blue?"
 
-test: lint pytest
+test: lint site pytest
 
 # The sanitizer, ARM and all-GPU builds run only if their sources changed since `make test-builds`.
 pytest: install
@@ -35,6 +35,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual, in site/. `scripts/pages.py` rewrites its generated tables.
+site: install
+	$(BIN)/mkdocs build --strict --quiet
+
+# Builds the wheel and the source archive, and runs each in a clean environment.
+test-packages:
+	scripts/check_packages.sh build/packages
+
 # Commit .ci/stamps.json afterwards.
 test-builds: install
 	@command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ \
@@ -50,7 +58,7 @@ test-versions: install
 	$(BIN)/python $(INSTALL) --no-deps --upgrade --target build/newest triton==$(NEWEST_TRITON)
 	PYTHONPATH=build/newest $(BIN)/pytest $(PYTEST_OPTIONS) tests/gpu tests/kernels/test_compiled.py
 
-test-all: lint test-builds test-versions
+test-all: lint site test-builds test-versions test-packages
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m "not native_builds and not gpu_builds"
 
 # With -j2, the kernels are compiled while the dependencies are unpacked.

@@ -7,12 +7,11 @@ in FP16, on the second half of each window. It needs a llama.cpp tree built for 
     cmake -B build -DCMAKE_BUILD_TYPE=Release
     cmake --build build --target llama-imatrix llama-quantize llama-perplexity
 
-Each figure is added to --table, and one that is there already is not measured again. The steps on
-the way are kept in --folder, so the same command resumes. size_curve.py draws the table.
+Each figure is added to --results, and one that is there already is not measured again. The steps on
+the way are kept in --folder, so the same command resumes. pages.py draws the plot.
 """
 
 import argparse
-import csv
 import re
 import subprocess
 import sys
@@ -20,7 +19,9 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+import results
 import torch
+from results import Row
 from transformers import AutoTokenizer
 
 import compress
@@ -33,8 +34,8 @@ from compress.util.files import atomic_path
 
 SCHEMES = "Q2_K,Q3_K_M,IQ4_XS,Q4_K_M,Q5_K_M,Q6_K,Q8_0"
 WINDOW = 512
-THEIRS, NAMED, MIXED = "llama.cpp", "compress: the same types", "compress: its own mix"
-COLUMNS = "model", "series", "made by", "MB", "KL"
+SAMPLES = 64
+THEIRS, IN_LLAMA_CPP = "llama.cpp", "{engine: llama.cpp}"
 
 
 def output_of(*command: object) -> str:
@@ -70,7 +71,9 @@ class Peer:
             lambda to: self._run("quantize", *flags, to, scheme, self._threads),
         )
 
-    def kl(self, file: Path) -> float:
+    def kl(self, file: Path) -> tuple[float, float]:
+        """The mean, and its standard error."""
+
         def run(model: Path, logits: Path, *flags: str) -> str:
             reading = self._reading(model, self._given.text, self._given.windows)
             return self._run("perplexity", *reading, "--kl-divergence-base", logits, *flags)
@@ -80,7 +83,8 @@ class Peer:
             self._folder / f"{file.stem}-{file.stat().st_mtime_ns}.log",
             lambda to: to.write_text(run(file, logits, "--kl-divergence")),
         )
-        return float(re.findall(r"Mean\s+KLD:\s+(\S+)", printed.read_text())[0])
+        mean, error = re.findall(r"Mean\s+KLD:\s+(\S+)\s+±\s+(\S+)", printed.read_text())[0]
+        return float(mean), float(error)
 
     @cached_property
     def _original(self) -> Path:
@@ -113,42 +117,34 @@ class Peer:
         return output_of(folder / f"llama-{tool}", *flags)
 
 
-class Figures:
-    """One model's rows of the table: the megabytes and the KL, by series and scheme."""
-
-    def __init__(self, path: Path, model: str) -> None:
-        self._path, self._model = path, model
-        once(path, lambda to: to.write_text(",".join(COLUMNS) + "\n"))
-
-    def get(self, series: str, scheme: str) -> tuple[float, float] | None:
-        key = [self._model, series, f"{scheme}.gguf"]
-        rows = (row for row in csv.reader(self._path.read_text().splitlines()) if row[:3] == key)
-        return next(((float(row[3]), float(row[4])) for row in rows), None)
-
-    def add(self, series: str, scheme: str, file: Path, kl: float) -> None:
-        megabytes = f"{file.stat().st_size // 100_000 / 10:.1f}"
-        with self._path.open("a", newline="") as table:
-            row = self._model, series, f"{scheme}.gguf", megabytes, f"{kl:.3g}"
-            csv.writer(table, lineterminator="\n").writerow(row)
-
-
 def compare(given: argparse.Namespace) -> Table:
-    peer, figures = Peer(given), Figures(given.table, given.model)
-    wanted = [(NAMED, scheme) for scheme in given.schemes.split(",") if scheme]
-    wanted += [(MIXED, scheme) for scheme in given.at_size_of.split(",") if scheme]
-    for _, scheme in wanted:
-        if not figures.get(THEIRS, scheme):
+    peer = Peer(given)
+
+    def row(tool: str, flags: str) -> Row:
+        """The one in the results, or else a new one without figures."""
+        new = Row("gguf gguf-plot", given.model, tool, flags, scoring=IN_LLAMA_CPP)
+        return next((each for each in results.read(given.results) if each.key == new.key), new)
+
+    def theirs(scheme: str) -> Row:
+        if not (found := row(THEIRS, scheme)).kl:
             file = peer.quantized(scheme)
-            figures.add(THEIRS, scheme, file, peer.kl(file))
+            found = found.measured(file.stat().st_size, *peer.kl(file), version=given.version)
+            results.record(found, given.results)
+        return found
 
-    def label(series: str, scheme: str) -> str:
-        return scheme if series == NAMED else f"{figures.get(THEIRS, scheme)[0]}MB"
+    def ours(label: str) -> Row:
+        fewer = "" if given.samples == SAMPLES else f" --samples {given.samples}"
+        return row(results.OURS, f"release --schemes {label}{fewer}")
 
-    if missing := {label(*each): each for each in wanted if not figures.get(*each)}:
+    rivals = {scheme: theirs(scheme) for scheme in filter(None, given.schemes.split(","))}
+    for rival in map(theirs, filter(None, given.at_size_of.split(","))):
+        rivals[f"{rival.megabytes}MB"] = rival
+    if missing := [label for label in rivals if not ours(label).kl]:
+        version = results.commit()
         made = compress.release(
             given.model,
             given.folder / "release",
-            schemes=list(missing),
+            schemes=missing,
             calib=given.calib,
             samples=given.samples,
             seq_len=WINDOW,
@@ -157,13 +153,14 @@ def compare(given: argparse.Namespace) -> Table:
         )
         for entry in (each for each in made.entries if each.label in missing):
             file = made.path / entry.path
-            figures.add(*missing[entry.label], file, peer.kl(file))
+            found = ours(entry.label).measured(file.stat().st_size, *peer.kl(file), version=version)
+            results.record(found, given.results)
     rows = []
-    for series, scheme in wanted:
-        (size, kl), (their_size, their_kl) = (figures.get(s, scheme) for s in (series, THEIRS))
-        ratios = f"{size / their_size:.3f}×", f"{kl / their_kl:.2f}×"
-        rows.append([series, scheme, f"{size:.1f}", f"{kl:.3g}", f"{their_kl:.3g}", *ratios])
-    header = ["Series", "Scheme", "MB", "KL", "llama.cpp's KL", "Size ratio", "KL ratio"]
+    for label, rival in rivals.items():
+        own = ours(label)
+        size, kl = float(own.megabytes) / float(rival.megabytes), float(own.kl) / float(rival.kl)
+        rows.append([label, own.megabytes, own.kl, rival.kl, f"{size:.3f}×", f"{kl:.2f}×"])
+    header = ["Scheme", "MB", "KL", "llama.cpp's KL", "Size ratio", "KL ratio"]
     return Table(header, rows, title=given.model)
 
 
@@ -177,10 +174,11 @@ def main() -> None:
     parser.add_argument("--calib", required=True)
     parser.add_argument("--text", type=Path, required=True, help="a plain text to score")
     parser.add_argument("--folder", type=Path, required=True, help="one for each model and text")
-    parser.add_argument("--table", type=Path, default=Path("docs/figures/gguf.csv"))
+    parser.add_argument("--results", type=Path, default=results.RESULTS)
+    parser.add_argument("--version", required=True, help="llama.cpp's, for the results")
     parser.add_argument("--schemes", default=SCHEMES, help="files that both tools make")
     parser.add_argument("--at-size-of", default="", help="files whose size is our target")
-    parser.add_argument("--samples", type=int, default=64)
+    parser.add_argument("--samples", type=int, default=SAMPLES)
     parser.add_argument("--windows", type=int, default=32)
     print(compare(parser.parse_args()).markdown())
 

@@ -4,7 +4,7 @@
     python scripts/measure.py --calib c4.jsonl --text wikitext2.txt --table schemes
 
 To measure a row again, empty its KL. The same command resumes, even within a row, and several
-processes can share the rows. figures.py then writes the tables and plots.
+processes can share the rows. pages.py then writes the tables and plots.
 """
 
 import argparse
@@ -31,7 +31,6 @@ from compress.eval.text import read_text
 
 CALIBRATION = "--samples 64 --seq-len 512"
 CACHE_WINDOWS, CACHE_WINDOW = 16, 1024
-OWN_TEXT = "default"  # As a row's flags, it stands for the command without any.
 
 
 def digest(*parts: str) -> str:
@@ -42,7 +41,7 @@ def checkpoint(row: Row, given: argparse.Namespace, version: str) -> Path:
     """Rows that differ only in their scoring share it."""
     folder = given.folder / digest(version, row.model, row.flags, row.steps)
     flags: list[Any] = []
-    if row.flags != OWN_TEXT:
+    if row.flags != results.OWN_TEXT:
         flags = ["--calib", given.calib, *shlex.split(f"{CALIBRATION} {row.flags}")]
     if row.steps:
         folder.with_suffix(".yaml").write_text(row.steps, encoding="utf-8")
@@ -54,10 +53,14 @@ def checkpoint(row: Row, given: argparse.Namespace, version: str) -> Path:
     return folder
 
 
-def score_weights(row: Row, given: argparse.Namespace, version: str, **loading: Any) -> Row:
+def score_weights(
+    row: Row, given: argparse.Namespace, version: str, windows: int | None = None, **loading: Any
+) -> Row:
     folder = checkpoint(row, given, version)
     subject = compress.load(folder, dtype=torch.float32, **loading) if loading else folder
-    (score,) = compress.evaluate(subject, baseline=row.model, text=given.text).models
+    (score,) = compress.evaluate(
+        subject, baseline=row.model, text=given.text, windows=windows
+    ).models
     if score.kl is None:
         sys.exit(score.error)
     return row.measured(score.weight_bytes, score.kl, score.kl_stderr, version=version)

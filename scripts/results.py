@@ -16,6 +16,7 @@ from compress.util.files import write_whole
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "docs/figures/results.csv"
 OURS = "compress"
+OWN_TEXT = "default"  # As a row's flags, it stands for the command without any.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Row:
     tool: str = OURS
     flags: str = ""  # Those of `compress run`, or what another tool made.
     steps: str = ""  # A recipe's steps in YAML, for what no flag says.
-    scoring: str = ""  # A mapping in YAML: a `kv`, a `max_size`, or an `engine`.
+    scoring: str = ""  # A mapping in YAML: a `kv`, a `max_size`, fewer `windows`, an `engine`.
     megabytes: str = ""
     bits: str = ""  # For each weight of the blocks, or for each value in the KV cache.
     kl: str = ""

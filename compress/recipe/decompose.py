@@ -11,13 +11,26 @@ FAMILIES = ("svd", *NETWORKS, "auto")
 
 
 class Decompose(Section):
+    """Replaces matrices by factors.
+
+    Attributes:
+        kind: The kind of step. `decompose: svd:0.2` is short for this and the spec.
+        spec: `svd`, `tucker`, `tt`, `ring` or `auto`, and the fraction to remove.
+        rank: With the spec `svd` alone, one rank in place of a fraction.
+        targets: Patterns of the matrices. With none, every projection of every block.
+        embedding: Whether the embedding and the head take part too.
+        uniform: Whether every matrix loses the same fraction.
+        calibrated: Whether the factors are fitted to data, or to the weights alone.
+        error_correction: How far the factors make up for earlier layers' error, from 0 to 1.
+    """
+
     kind: Literal["decompose"] = "decompose"
     spec: str
-    rank: int | None = Field(default=None, gt=0)  # With the spec `svd`: one rank, and no fraction.
-    targets: Patterns = ()  # With none, every projection of every block.
-    embedding: bool = False  # The embedding and the head take part too.
-    uniform: bool = False  # Every matrix loses the same fraction.
-    calibrated: bool = True  # Otherwise the factors are fitted to the weights alone.
+    rank: int | None = Field(default=None, gt=0)
+    targets: Patterns = ()
+    embedding: bool = False
+    uniform: bool = False
+    calibrated: bool = True
     error_correction: float = Field(default=1.0, ge=0, le=1)
 
     @field_validator("spec", mode="before")

@@ -29,12 +29,24 @@ METHODS: dict[str, tuple[list[str], str | None]] = {
 
 
 class Prune(Section):
+    """Removes weights, units, heads, blocks or experts.
+
+    Attributes:
+        kind: The kind of step. `prune: 2:4` is short for this and the spec.
+        spec: N:M, or a fraction of `unstructured`, `width`, `heads`, `depth` or `experts`.
+        method: How they are chosen. The default follows the spec.
+        targets: For sparsity, patterns of the matrices. With none, every projection of every block.
+        uniform: Whether every block loses as much, so that a plain config can describe the result.
+        permute: For N:M, whether the columns are reordered first.
+        error_correction: How far the weights make up for earlier layers' error, from 0 to 1.
+    """
+
     kind: Literal["prune"] = "prune"
     spec: str
     method: str = ""
-    targets: Patterns = ()  # For sparsity. With none, every projection of every block.
-    uniform: bool = False  # Every block loses as much, so that a plain config can describe it.
-    permute: bool = False  # For N:M: the columns are reordered first.
+    targets: Patterns = ()
+    uniform: bool = False
+    permute: bool = False
     error_correction: float = Field(default=1.0, ge=0, le=1)
 
     @classmethod

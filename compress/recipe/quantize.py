@@ -21,17 +21,34 @@ TYPICAL_SHAPE = 4096, 4096
 
 
 class Quantize(Section):
+    """Rounds matrices to a scheme.
+
+    Attributes:
+        kind: The kind of step.
+        scheme: What is stored. A method may have another default.
+        method: How the stored values are chosen.
+        group_size: The weights that share a scale, or -1 for per-channel scales.
+        targets: Patterns of the matrices. With none, every projection of every block.
+        rotate: Whether the inputs are scaled and Hadamard-rotated.
+        channel_scaling: A strength from 0 to 1, or `fitted`. Left out, it follows the scheme.
+        low_rank: The rank of a BF16 correction.
+        outliers: The fraction of each row that is kept in FP16, up to 0.05.
+        error_correction: How far the weights make up for earlier layers' error, from 0 to 1.
+        weigh_outputs: Whether a backward pass finds which errors matter.
+        options: The method's own.
+    """
+
     kind: Literal["quantize"] = "quantize"
     scheme: str = "W4A16"
     method: str = "gptq"
     group_size: int | None = None
-    targets: Patterns = ()  # With none, every projection of every block.
+    targets: Patterns = ()
     rotate: bool = False
     channel_scaling: Annotated[float, Field(ge=0, le=1)] | Literal["fitted"] = 0
     low_rank: int = Field(default=0, ge=0)
-    outliers: float = Field(default=0, ge=0, le=0.05)  # The fraction of each row.
+    outliers: float = Field(default=0, ge=0, le=0.05)
     error_correction: float = Field(default=ERROR_CORRECTION, ge=0, le=1)
-    weigh_outputs: bool = True  # By gradients. See solve/fisher.py.
+    weigh_outputs: bool = True
     options: dict[str, Any] = Field(default_factory=dict, validate_default=True)
 
     @classmethod

@@ -62,28 +62,52 @@ def _step(given: object) -> Step:
 
 
 class Calibration(Section):
-    """How much text to calibrate on. The defaults follow the device."""
+    """How much text to calibrate on.
+
+    Attributes:
+        samples: The number of samples. The default follows the device and the model.
+        seq_len: The tokens in each.
+        held_out: Further samples, on which results are checked. By default there are some only if
+            a step needs them.
+    """
 
     samples: int | None = Field(default=None, gt=0)
     seq_len: int | None = Field(default=None, gt=1)
-    # Further samples, on which results are checked. By default there are some only if needed.
     held_out: int | None = Field(default=None, gt=0)
 
 
 class Recipe(Section):
+    """All that decides a run's result, apart from the model and the text.
+
+    Attributes:
+        version: That of the recipe's format.
+        steps: What to do. Where several of a kind match a matrix, the last one holds.
+        target: A size or a loss to meet, in place of steps for single matrices.
+        ignore: Patterns of modules to leave alone.
+        embedding_bits: 4, 6, 8 or 16, for the embedding and the head. The default follows the
+            scheme, or is left to the target.
+        embedding: A quantizing step for the embedding, in place of `embedding_bits`.
+        head: The same for the head.
+        lookup_weight: For a tied head, how much its error as an embedding counts. A target records
+            what it measured.
+        entropy: Whether every tensor is entropy-coded.
+        kv: The KV cache that the checkpoint generates with.
+        export_to: The export format that must be able to hold the result.
+        calibration: How much text to calibrate on.
+        seed: Chooses the samples.
+    """
+
     version: int = VERSION
-    # Where several of a kind match a matrix, the last one holds.
     steps: tuple[Annotated[Step, BeforeValidator(_step)], ...] = ()
     target: Target | None = None
     ignore: Patterns = ()
-    embedding_bits: Literal[4, 6, 8, 16] | None = None  # None leaves it to the target.
-    embedding: Quantize | None = None  # These two take the place of `embedding_bits`.
+    embedding_bits: Literal[4, 6, 8, 16] | None = None
+    embedding: Quantize | None = None
     head: Quantize | None = None
-    # For a tied head: how much its error as an embedding counts. A target records what it measured.
     lookup_weight: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     entropy: bool = False
     kv: str | None = None
-    export_to: str | None = None  # The engine that must be able to hold the result.
+    export_to: str | None = None
     calibration: Calibration = Calibration()
     seed: int = Field(default=0, ge=0, lt=1 << 63)
 

@@ -8,17 +8,30 @@ from compress.recipe.section import Section
 
 
 class Recover(Section):
+    """Distils the original into the compressed model.
+
+    Attributes:
+        kind: The kind of step.
+        minutes: The time budget. If it ends the run, the result depends on the machine.
+        epochs: The most text that the whole model trains on, in lengths of the calibration.
+        blocks: Whether each block is tuned alone first. That stops early if it would take over 5%
+            of the time, and the whole model fits.
+        qat: Whether integer codes are trained too, straight through their rounding.
+        learning_rate: Relative to each tensor's size. The default is 0.004 · √KL.
+        frozen: The fraction of the matrices that each step leaves alone, as in SlimFit.
+        unrounded: With `qat`, the fraction of the training before the codes are rounded.
+        rate_penalty: With `qat` and entropy coding, the KL that one bit for each weight is worth.
+    """
+
     kind: Literal["recover"] = "recover"
     minutes: float = Field(default=20, gt=0, allow_inf_nan=False)
-    epochs: int = Field(default=8, ge=0)  # Of the whole model, each as long as the calibration.
-    blocks: bool = True  # Each block is tuned alone first.
-    qat: bool = False  # Integer codes are trained too, through their rounding.
-    # Relative to each tensor's size. The default follows the KL that there is to win back.
+    epochs: int = Field(default=8, ge=0)
+    blocks: bool = True
+    qat: bool = False
     learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    # The next three are methods of their own, in recover/regimes.
-    frozen: float = Field(default=0, ge=0, le=0.95)  # The fraction of matrices that a step skips.
-    unrounded: float = Field(default=0, ge=0, le=0.95)  # The fraction of steps before rounding.
-    rate_penalty: float = Field(default=0, ge=0, allow_inf_nan=False)  # The KL that a bit is worth.
+    frozen: float = Field(default=0, ge=0, le=0.95)
+    unrounded: float = Field(default=0, ge=0, le=0.95)
+    rate_penalty: float = Field(default=0, ge=0, allow_inf_nan=False)
 
     @model_validator(mode="after")
     def _has_codes_to_train(self) -> Self:

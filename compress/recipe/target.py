@@ -33,13 +33,25 @@ Size = Annotated[int, BeforeValidator(read_size)]
 
 
 class Target(Section):
-    size: Size | None = None  # On disk.
+    """A budget, for which each matrix's format is chosen. It has one of the four kinds.
+
+    Attributes:
+        size: On disk, such as `4GB`.
+        bits: For each weight of the blocks, on disk.
+        memory: For the weights, the KV cache and activations.
+        context: The tokens that `memory` has a cache for.
+        max_kl: The most KL on held-out text.
+        calibrated: Whether the choice and the solvers use data.
+        trellis: Whether trellises are on offer. Plain integers decode faster.
+    """
+
+    size: Size | None = None
     bits: float | None = Field(default=None, ge=2, le=16)
     memory: Size | None = None
-    context: int | None = Field(default=None, gt=0)  # The tokens that `memory` has a cache for.
+    context: int | None = Field(default=None, gt=0)
     max_kl: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     calibrated: bool = True
-    trellis: bool = True  # Otherwise there are only plain integers, which decode faster.
+    trellis: bool = True
 
     @model_validator(mode="after")
     def _is_one(self) -> Self:

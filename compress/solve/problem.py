@@ -47,7 +47,7 @@ class Problem:
         return self.hessian.diagonal()
 
     def factor(self, order: torch.Tensor | None = None) -> torch.Tensor:
-        """The Cholesky factor L of H[order][:, order]. Damping rises until there is one."""
+        """The Cholesky factor L of H in this order. Damping rises until there is one."""
         diagonal = self.importance()
         if order is None:
             order = torch.arange(len(diagonal), device=diagonal.device)

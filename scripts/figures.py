@@ -1,0 +1,81 @@
+"""The tables and plots that the docs make from results.csv."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import results
+import yaml
+from results import Row
+
+PLOTS = "targets", "gguf"
+
+
+def made_by(row: Row) -> str:
+    if row.tool != results.OURS:
+        return f"{row.tool}: {row.flags}"
+    if row.flags == results.OWN_TEXT:
+        return "No flags, on the text that it writes itself"
+    scoring = yaml.safe_load(row.scoring) or {}
+    label = " ".join(f"`{part}`" for part in (row.flags, row.steps, scoring.get("kv")) if part)
+    if "max_size" in scoring:
+        label += f", loaded at {scoring['max_size']}"
+    return label
+
+
+COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Model": lambda row: row.model.rpartition("/")[2],
+    "Made by": made_by,
+    "MB": lambda row: row.megabytes,
+    "Bits": lambda row: row.bits,
+    "KL": lambda row: row.kl,
+    "±": lambda row: row.kl_stderr,
+}
+TEXT_COLUMNS = "Model", "Made by"
+
+
+def rows_of(name: str) -> list[Row]:
+    return [row for row in results.read() if name in row.tables.split() and row.kl]
+
+
+def table(name: str) -> str:
+    """The rows that are measured, without the columns that none of them fills."""
+    rows = rows_of(name)
+    shown = {title: cell for title, cell in COLUMNS.items() if any(map(cell, rows))}
+    if len({row.model for row in rows}) == 1:
+        del shown["Model"]
+    lines = [list(shown), ["---" if title in TEXT_COLUMNS else "--:" for title in shown]]
+    lines += [[cell(row) for cell in shown.values()] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def series_of(row: Row) -> str:
+    if row.tool != results.OURS:
+        return f"{row.tool}, with an importance matrix"
+    return "compress --entropy" if "--entropy" in row.flags else "compress"
+
+
+def draw(name: str, path: Path) -> None:
+    """KL against size, with a panel for each model."""
+    from matplotlib import pyplot, ticker  # It is slow to import, and checking needs none of it.
+
+    rows = rows_of(f"{name}-plot")
+    models = list(dict.fromkeys(row.model for row in rows))
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "compress", "font.size": 9}
+    size = 6.4 * len(models), 3.4
+    figure, (panels,) = pyplot.subplots(1, len(models), figsize=size, squeeze=False)
+    for model, panel in zip(models, panels, strict=True):
+        points = {row: (float(row.megabytes), float(row.kl)) for row in rows if row.model == model}
+        for series in sorted(set(map(series_of, points))):
+            line = sorted(point for row, point in points.items() if series_of(row) == series)
+            style = "o-" if series.startswith(results.OURS) else "s:k"
+            panel.plot(*zip(*line, strict=True), style, label=series)
+        for row in (row for row in points if row.tool != results.OURS):
+            panel.annotate(row.flags, points[row], (6, 3), textcoords="offset points")
+        panel.set(title=model, xlabel="MB on disk", ylabel="KL from the original", yscale="log")
+        panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter(ticker.NullFormatter())
+        panel.margins(x=0.08)
+        panel.grid(alpha=0.3)
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3, frameon=False)
+    figure.savefig(path, bbox_inches="tight", metadata={"Date": None, "Creator": None})
