@@ -107,12 +107,16 @@ class CacheFactory:
             state.start(queries, keys.transpose(0, 1), scale)
 
     def bytes_per_token(self) -> float:
-        """What a packed token takes, as one page of each layer shows. Eviction is not counted."""
+        """The most that a packed token takes, as one page of each layer shows. Eviction is not counted."""
         if not self.spec.quantizer.stores_keys:
             return 2.0 * self.values_per_token
         nbytes = 0.0
         for plan, keys in zip(self.plans, self._keys, strict=True):
-            page = keys.expand(-1, plan.quantizer.step, -1).to(torch.bfloat16).contiguous()
+            # Large noise, since a method may spend fewer bytes on keys that are small or alike.
+            shape = len(keys), plan.quantizer.step, keys.shape[-1]
+            page = (100 * torch.randn(shape, generator=torch.Generator(), device="cpu")).to(
+                keys.device, torch.bfloat16
+            )
             for rows in plan.quantizer.encode(page, page, plan.tables):
                 nbytes += sum(t.nbytes for t in rows.tensors().values()) / plan.quantizer.step
         return nbytes

@@ -24,7 +24,7 @@ class LowRank(CacheQuantizer):
     main_option: ClassVar[str] = "tolerance"
     calibrated: ClassVar[bool] = True
 
-    tolerance: float = Field(default=4.0, ge=0)  # Of the bound on a score's change.
+    tolerance: float = Field(default=2.0, ge=0)  # Of the bound on a score's change.
     rank: int | None = Field(default=None, ge=1)  # A fixed rank, in place of the bound.
 
     def prepare(self, samples: list[CachedTokens]) -> Tensors:

@@ -11,31 +11,31 @@ import torch
 
 from compress.display import progress
 from compress.kernels.precision import calibration_precision
-from compress.models.blockwise.activations import HOST, Activations
+from compress.models.blockwise.activations import Activations
 from compress.models.blockwise.chain import Trace
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.source.kinds import continues_text
 from compress.pipeline.distributed import Team
+from compress.pipeline.plan.needs import gradient_tokens
 from compress.pipeline.plan.parts import Part
 from compress.pipeline.plan.plan import Plan
 from compress.solve.fisher import FisherSums, OutputFisher
 
-FEWEST_TOKENS = 4096
-TOKENS_PER_CHANNEL = {"cpu": 4, "cuda": 8}  # Of the residual stream.
-
 
 class Fishers:
-    """Measures the matrices of a plan that use it. Each whole G is kept in `folder`."""
+    """Measures the matrices of a plan that use it. What it finds is kept as hidden states are."""
 
     def __init__(self, plan: Plan, team: Team, folder: Path) -> None:
         self._plan, self._team, self._folder = plan, team, folder
-        self._matrices = Activations(folder / "matrices", HOST)
-        self._slots: dict[str, int] = {}
-        self._found: dict[str, OutputFisher] = {}  # By site, on the host and without the matrix.
+        self._rows, self._matrices, self._sinks = (
+            Activations(folder / name, plan.job.device) for name in ("rows", "matrices", "sinks")
+        )
+        self._slots: dict[str, int] = {}  # By site.
+        self._whole: set[str] = set()  # The sites that have all of G.
 
     def of(self, part: Part) -> dict[str, OutputFisher]:
         """Those of a block's matrices that were measured."""
-        sites = {name: site for name, site in _sites(part).items() if site in self._found}
+        sites = {name: site for name, site in _sites(part).items() if site in self._slots}
         found = {site: self._read(site) for site in set(sites.values())}
         return {name: found[site] for name, site in sites.items()}
 
@@ -47,7 +47,7 @@ class Fishers:
         is_wanted = any(map(_sites, parts[first_block:]))
         if not (batches and is_wanted and is_text and index.is_chain and index.structure.head):
             return
-        tokens = max(FEWEST_TOKENS, TOKENS_PER_CHANNEL[device.type] * index.width)
+        tokens = gradient_tokens(index, device)
         batches = batches[: max(team.size, math.ceil(tokens / batches[0].numel()))]
         self._folder.mkdir(parents=True, exist_ok=True)
         with (
@@ -105,15 +105,16 @@ class Fishers:
             fisher.rows.any() and fisher.rows.isfinite().all() and fisher.sinks.isfinite().all()
         ):
             return
-        self._found[site] = OutputFisher(fisher.rows.cpu(), None, fisher.sinks.cpu())
+        slot = self._slots[site] = len(self._slots)
+        self._rows[slot], self._sinks[slot] = fisher.rows, fisher.sinks
         if fisher.matrix is not None:
-            self._slots[site] = len(self._slots)
-            self._matrices[self._slots[site]] = fisher.matrix.half().cpu()
+            self._matrices[slot] = fisher.matrix.half()
+            self._whole.add(site)
 
     def _read(self, site: str) -> OutputFisher:
-        device, found, slot = self._plan.job.device, self._found[site], self._slots.get(site)
-        matrix = None if slot is None else self._matrices[slot].to(device).float()
-        return OutputFisher(found.rows.to(device), matrix, found.sinks.to(device))
+        slot = self._slots[site]
+        matrix = self._matrices[slot].float() if site in self._whole else None
+        return OutputFisher(self._rows[slot], matrix, self._sinks[slot])
 
 
 def _sites(part: Part) -> dict[str, str]:

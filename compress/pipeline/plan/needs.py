@@ -17,6 +17,8 @@ from compress.util.memory import free_memory
 PROCESS = 550_000_000  # Python, torch and transformers.
 FP32 = 4
 WRITER_BYTES = 0.7  # For each parameter of the 4-bit copy that writes the calibration text.
+FEWEST_GRADIENT_TOKENS = 4096
+GRADIENT_TOKENS_A_CHANNEL = {"cpu": 4, "cuda": 8}  # Of the residual stream.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ def estimate_needs(index: ModelIndex, recipe: Recipe, device: torch.device, writ
     memory = PROCESS + max(outside, values(block) * FP32 + solving + activations)
 
     states = FP32 * samples * seq_len * (12 * hidden + columns)
+    if any(step.weigh_outputs for step in recipe.quantizers):  # It keeps every block's inputs.
+        tokens = min(samples * seq_len, gradient_tokens(index, device))
+        states = max(states, FP32 * tokens * hidden * (len(index.stages) + 1))
     saved = FP32 * samples * seq_len * 4 * hidden  # For resuming, wherever the rest is kept.
     scratch = max(saved, states - room_in_memory(device))
     if (recipe.needs_sensitivity or recipe.held_out) and not continues_text(index.source.model):
@@ -58,6 +63,11 @@ def estimate_needs(index: ModelIndex, recipe: Recipe, device: torch.device, writ
     if writes:
         memory = max(memory, PROCESS + _memory_to_write(index, samples, seq_len, device))
     return Needs(memory, scratch)
+
+
+def gradient_tokens(index: ModelIndex, device: torch.device) -> int:
+    """How many tokens the backward pass that weighs the outputs takes, if there are as many."""
+    return max(FEWEST_GRADIENT_TOKENS, GRADIENT_TOKENS_A_CHANNEL[device.type] * index.width)
 
 
 def check_memory_to_write(index: ModelIndex, recipe: Recipe, device: torch.device) -> None:
