@@ -39,7 +39,7 @@ class Int4(CacheQuantizer):
 
 @register_cache("int3")
 class Int3(Int4):
-    """The same at 3 bits."""
+    """3 bits, otherwise as int4."""
 
     key_bits: int = Field(default=3, ge=1, le=4)
     value_bits: int = Field(default=3, ge=1, le=4)
@@ -47,7 +47,7 @@ class Int3(Int4):
 
 @register_cache("int2")
 class Int2(Int4):
-    """The same at 2 bits."""
+    """2 bits, otherwise as int4."""
 
     key_bits: int = Field(default=2, ge=1, le=4)
     value_bits: int = Field(default=2, ge=1, le=4)

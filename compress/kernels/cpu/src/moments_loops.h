@@ -20,7 +20,7 @@ void round_channels(const float* x, int64_t stride, int tokens, int channels, Ch
       peak = larger(peak, absolute(load<Floats>(values[token] + lane)));
       poison += 0 * load<Floats>(values[token] + lane);  // NaN if any value is not finite.
     }
-    const Floats inverse = (peak > 1e-32f) & (poison == 0) ? 127 / peak : Floats{};
+    const Floats inverse = ((peak > 1e-32f) & (poison == 0)) ? 127 / peak : Floats{};
     Ints sum{};
     for (int quad = 0; quad < kMaxSegment / 4; ++quad) {
       Words codes{};
