@@ -36,12 +36,21 @@ def commands() -> str:
 
 
 def _command(name: str, command: Any) -> Iterator[str]:
-    context = typer.Context(command, info_name=f"compress {name}")
+    arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
     yield f"## compress {name}"
     yield command.help
-    yield f"```sh\ncompress {name} {' '.join(command.collect_usage_pieces(context))}\n```"
-    records = filter(None, (parameter.get_help_record(context) for parameter in command.params))
-    yield table(["Argument", "Meaning"], [[f"`{usage}`", _cell(text)] for usage, text in records])
+    yield f"```sh\n{' '.join(['compress', name, *arguments, '[OPTIONS]'])}\n```"
+    options = [each for each in command.params if each.param_type_name == "option"]
+    yield table(["Option", "Default", "Meaning"], [_option(each) for each in options])
+
+
+def _option(option: Any) -> list[str]:
+    """It is not taken from typer's own help, whose layout changes between releases."""
+    usage = ", ".join([*option.opts, *option.secondary_opts])
+    if not option.is_flag:
+        usage += f" {option.metavar or option.name.upper()}"
+    default = "Required" if option.required else f"`{option.default}`" if option.default else ""
+    return [f"`{usage}`", default, _cell(option.help or "")]
 
 
 def recipes() -> str:
@@ -62,9 +71,11 @@ def _keys(section: type[BaseModel]) -> str:
     parsed = Docstring(inspect.getdoc(section) or "").parse("google", warnings=False)
     (attributes,) = (each.value for each in parsed if each.kind is DocstringSectionKind.attributes)
     meanings = {attribute.name: attribute.description for attribute in attributes}
+    usual = Quantize() if section is Quantize else None  # Its defaults depend on each other.
     rows = []
     for key, field in section.model_fields.items():
         default = None if field.is_required() else field.get_default(call_default_factory=True)
+        default = getattr(usual, key, default)
         is_shown = isinstance(default, int | float) or (isinstance(default, str) and default)
         rows.append([f"`{key}`", f"`{_yaml(default)}`" if is_shown else "", _cell(meanings[key])])
     return table(["Key", "Default", "Meaning"], rows)
