@@ -23,7 +23,9 @@ def command(
     prompt_tokens: Annotated[
         list[str] | None, Option(metavar="N[,N...]", help=f"Default: {Workload.prompt_tokens}.")
     ] = None,
-    new_tokens: Annotated[int, Option(min=2, metavar="N")] = Workload.new_tokens,
+    new_tokens: Annotated[
+        int, Option(min=2, metavar="N", help="The tokens to decode.")
+    ] = Workload.new_tokens,
     batch_size: Annotated[
         list[str] | None, Option(metavar="N[,N...]", help=f"Default: {Workload.batch_size}.")
     ] = None,

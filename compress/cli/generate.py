@@ -34,7 +34,7 @@ DraftDevice = Annotated[
 def command(
     model: Model,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]")] = None,
-    max_new_tokens: Annotated[int, Option(min=1, metavar="N")] = 256,
+    max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="The longest reply.")] = 256,
     temperature: Annotated[
         float | None, Option(min=0, metavar="X", help="0 is greedy. Default: the model's own.")
     ] = None,

@@ -22,6 +22,8 @@ from compress.solve.pull import Pull
 # Each level's magnitude, over the weights' mean one. Ratios above a half let levels overlap, which
 # leaves the feedback a choice, and lets the last ones reach further out.
 MAGNITUDES = tuple(accumulate((1.8, 0.52, 0.52, 0.52, 0.55, 0.58, 0.6, 0.6), mul))
+REACH = 1.15 * sum(MAGNITUDES)  # A little clipping pays.
+MOST_WIDENING = 4.0
 EMPHASIS = 3.0  # A level's squared error counts this many times that of the level before.
 PART = 64  # Columns that take their feedback one by one.
 
@@ -52,9 +54,12 @@ def bitstack(problem: Problem, stack: Stack, options: StackOptions) -> Weight:
     with torch.random.fork_rng():
         torch.manual_seed(0)
         u, s, v = torch.svd_lowrank(problem.weight.abs(), stack.rank + 4)
-    left = (u * s)[:, : stack.rank].bfloat16()
+    left, right = (u * s)[:, : stack.rank], v.T[: stack.rank]
+    # A row's levels must reach its largest weights, which may be those that make a sink.
+    peaks = (problem.weight / (left @ right)).nan_to_num_(0, 0, 0).abs_().amax(1, keepdim=True)
+    left = (left * (peaks / REACH).clamp(1, MOST_WIDENING)).bfloat16()
     magnitudes = v.new_tensor(MAGNITUDES[: len(stack.gains)])
-    rights = (magnitudes[:, None, None] * v.T[: stack.rank]).bfloat16()
+    rights = (magnitudes[:, None, None] * right).bfloat16()
     negative, losses = _signs(problem, left.float(), rights.float())
     tensors: Tensors = {}
     for level, right in enumerate(rights):
