@@ -107,7 +107,7 @@ class CacheFactory:
             state.start(queries, keys.transpose(0, 1), scale)
 
     def bytes_per_token(self) -> float:
-        """The most that a packed token takes, as one page of each layer shows. Eviction is not counted."""
+        """The most that a packed token takes, as a page of each layer shows, without eviction."""
         if not self.spec.quantizer.stores_keys:
             return 2.0 * self.values_per_token
         nbytes = 0.0
