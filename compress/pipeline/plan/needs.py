@@ -53,7 +53,9 @@ def estimate_needs(index: ModelIndex, recipe: Recipe, device: torch.device, writ
     memory = PROCESS + max(outside, values(block) * FP32 + solving + activations)
 
     states = FP32 * samples * seq_len * (12 * hidden + columns)
-    if any(step.weigh_outputs for step in recipe.quantizers):  # It keeps every block's inputs.
+    is_weighed = any(step.weigh_outputs for step in recipe.quantizers)
+    if is_weighed and index.is_chain and continues_text(index.source.model):
+        # The backward pass keeps every block's inputs.
         tokens = min(samples * seq_len, gradient_tokens(index, device))
         states = max(states, FP32 * tokens * hidden * (len(index.stages) + 1))
     saved = FP32 * samples * seq_len * 4 * hidden  # For resuming, wherever the rest is kept.
