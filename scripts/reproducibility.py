@@ -40,7 +40,7 @@ def main() -> None:
 
     models = {
         "transformers, BF16": AutoModelForCausalLM.from_pretrained(given.model, dtype="bfloat16"),
-        "`layercast=True`": compress.load(given.model, layercast=True),
+        "compress, with layercast": compress.load(given.model, layercast=True),
     }
     rows = []
     for name, model in models.items():
