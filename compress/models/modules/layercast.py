@@ -37,14 +37,21 @@ def cast_by_layer(model: PreTrainedModel) -> None:
             continue
         matrix = matrix_of(module).detach()
         if matrix.dtype in (torch.bfloat16, torch.float16):
-            weight, packed = Dense.holding(matrix.contiguous()), None
-            if is_table:
-                gain = float(getattr(module, "embed_scale", 1))
-                packed = PackedEmbedding(weight.format, torch.float32, gain)
-            held = packed or packed_like(module, weight.format, torch.float32)
-            model.set_submodule(name, held.hold(weight, matrix.device).to(matrix.device))
+            model.set_submodule(name, _holding(module, matrix))
     model.float().train(model.training)
     model.save_pretrained = _refuse_saving
+
+
+def _holding(module: nn.Module, matrix: torch.Tensor) -> PackedModule:
+    """A module that computes as this one does, in FP32, on the matrix as it is."""
+    weight = Dense.holding(matrix.contiguous())
+    packed: PackedModule
+    if isinstance(module, nn.Embedding):
+        gain = float(getattr(module, "embed_scale", 1))
+        packed = PackedEmbedding(weight.format, torch.float32, gain)
+    else:
+        packed = packed_like(module, weight.format, torch.float32)
+    return packed.hold(weight, matrix.device).to(matrix.device)
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> None:
