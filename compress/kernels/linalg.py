@@ -21,6 +21,14 @@ def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a @ b.T
 
 
+def reordered(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """A square matrix with its rows and columns in this order, a cached band at a time."""
+    result = matrix.new_empty(matrix.shape)
+    for rows, band in zip(order.split(PANEL), result.split(PANEL), strict=True):
+        torch.index_select(matrix.index_select(0, rows), 1, order, out=band)
+    return result
+
+
 def cholesky_in_place(matrix: torch.Tensor) -> bool:
     """Overwrites a symmetric matrix with its lower factor, and says whether it has one."""
     if not _prefers_onednn(matrix):

@@ -34,7 +34,8 @@ class Channels:
         return Channels(self.weight / scales, self.energy * scales**2, self.peaks * scales.abs())
 
     def weight_energy(self) -> torch.Tensor:
-        return self.weight.norm(dim=0).square() / len(self.weight)
+        sums = [rows.square().sum(0) for rows in self.weight.split(SAMPLED_ROWS)]  # In the cache.
+        return torch.stack(sums).sum(0) / len(self.weight)
 
 
 class Profile:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compress.formats import Transform
-from compress.kernels.linalg import cholesky_in_place, product
+from compress.kernels.linalg import cholesky_in_place, product, reordered
 
 DAMPING = 0.01
 
@@ -58,7 +58,7 @@ class Problem:
             return known
         self._known.clear()
         for extra in (0.0, 0.1, 1.0, 10.0, 1e4):
-            lower = self.hessian[order[:, None], order]
+            lower = reordered(self.hessian, order)
             lower.diagonal().mul_(1 + extra)
             if cholesky_in_place(lower):
                 if extra:
