@@ -157,10 +157,7 @@ class Shrinker:
                     kept[site], weight = method.prune(problem, *arguments)
                     if method.refit_first and calibration and site.what == "width":
                         mlp = sampled_mlp(self._model.module, site, self._index, calibration)
-                        first = method.refit_first(mlp, problem.weight, weight)
-                        names, rows = zip(*site.producers, strict=True)
-                        for producer, matrix in zip(names, first.split(rows), strict=True):
-                            self._set_matrix(producer, matrix)
+                        self._set_producers(site, method.refit_first(mlp, problem.weight, weight))
                         ((_, problem),) = self._problems(block, stage, calibration)
                         weight = refitted(problem, kept[site], site.size)
                 self._set_matrix(name, weight)
@@ -193,6 +190,11 @@ class Shrinker:
         matrix = matrix.to(self._model.dtype_of(f"{name}.weight"))
         weight = from_matrix(self._model.module.get_submodule(name), matrix)
         self._model.load({f"{name}.weight": weight.contiguous()})
+
+    def _set_producers(self, site: Site, stacked: torch.Tensor) -> None:
+        names, rows = zip(*site.producers, strict=True)
+        for name, matrix in zip(names, stacked.split(rows), strict=True):
+            self._set_matrix(name, matrix)
 
     def _producer_norms(self, site: Site) -> torch.Tensor:
         norms = []
