@@ -23,7 +23,7 @@ PRIOR = 4.0
 
 class Statistics:
     def __init__(self, columns: int, device: torch.device) -> None:
-        self.tokens = 0
+        self.columns, self.tokens = columns, 0
         self._moment = torch.zeros(columns, columns, device=device)  # X̂ᵀX̂
         self._input_error: torch.Tensor | None = None  # X̂ᵀ(X − X̂)
         self._output_error: torch.Tensor | None = None  # X̂ᵀD

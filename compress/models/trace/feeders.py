@@ -1,7 +1,7 @@
 """Folding an input's channel scales into the module that feeds it, where that is exact."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from compress.models.modules.matrices import from_matrix
 from compress.models.trace.block_call import Call, stand_in_weights
 from compress.models.trace.stages import Probe, Stage, Unit
-from compress.models.trace.structure import is_projection, matrix_of, projections
+from compress.models.trace.structure import is_projection, matrix_of, projections, set_matrix
 
 # The probe's factors reach 2 to this power, so that a clamp on the way shows.
 OCTAVES = 7
@@ -20,11 +19,12 @@ OCTAVES = 7
 
 @dataclass(frozen=True, eq=False)
 class Feeder:
-    """A norm or a projection whose outputs reach one unit linearly, and reach nothing else."""
+    """A norm or a projection whose outputs reach one input linearly, and reach nothing else."""
 
     name: str  # Within the block.
     sources: torch.Tensor  # For each of the unit's columns, the output that it comes from.
     offset: float = 0.0  # A norm multiplies by its weight plus this.
+    mixture: Stage | None = None  # The experts' first stage, if they and their routers read it.
 
     def fold(
         self, block: nn.Module, scales: torch.Tensor, dtype_of: Callable[[str], torch.dtype]
@@ -53,8 +53,7 @@ class Feeder:
 
 def scale_matrix(module: nn.Module, factors: torch.Tensor) -> None:
     """`factors` broadcast against [outputs, inputs]."""
-    matrix = matrix_of(module) * factors
-    _set(module, "weight", from_matrix(module, matrix))
+    set_matrix(module, matrix_of(module) * factors)
 
 
 def find_feeders(
@@ -89,11 +88,53 @@ def find_feeders(
             factors[first:] = 1 / factors[first:].flip(0).sqrt()
             with _scaling(module, factors, offset):
                 again = run()[unit[0]].flatten(0, -2)
-            if (again / factors[sources]).allclose(x, rtol=1e-3, atol=1e-4):
+            if _is_scaled(again, x, factors[sources]):
                 feeders[unit] = Feeder(name, _one_copy_of(tuple(sources.tolist())), offset)
+        for stage in (stage for stage in stages if stage.opens_experts):
+            feeders |= _mixture_feeders(block, probe, stage, units)
     for name in dict.fromkeys(stage.experts for stage in stages if stage.experts):
         feeders |= _expert_feeders(name, block.get_submodule(name), hidden.device)
     return feeders
+
+
+def _mixture_feeders(
+    block: nn.Module, probe: Probe, stage: Stage, units: list[Unit]
+) -> dict[Unit, Feeder]:
+    """The norm before the experts feeds them all, if their routers can take its scales too."""
+    routers = [block.get_submodule(name) for name in stage.routers or ()]
+    rows = [_outputs(each) for each in routers]
+    width, device = matrix_of(block.get_submodule(stage.units[0][0])).shape[1], probe.run().device
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(n, width, generator=generator).to(device) / width**0.5 for n in rows]
+    factors = torch.logspace(-2, 2, width, base=2, device=device)
+
+    def run(router_factors: torch.Tensor | float) -> dict[str, torch.Tensor]:
+        with ExitStack() as stack:
+            for router, weight in zip(routers, weights, strict=True):
+                stack.enter_context(_replacing(router, {"weight": weight * router_factors}))
+            return {"": probe.run(), **dict(probe.calls), "gates": probe.gates[stage.site]}
+
+    base = run(1.0)
+    for name, offset in _norms(block):
+        if _outputs(block.get_submodule(name)) != width:
+            continue
+        with _scaling(block.get_submodule(name), factors, offset):
+            after = run(1 / factors)
+        fed = {key for key in base if not _is_close(after[key], base[key])}
+        shared = [unit for unit in units if fed.issuperset(unit)]
+        is_whole = fed == {stage.site, *(name for unit in shared for name in unit)}
+        if is_whole and all(_is_scaled(after[key], base[key], factors) for key in fed):
+            feeder = Feeder(name, _one_copy_of(tuple(range(width))), offset, stage)
+            return dict.fromkeys([*stage.units, *shared], feeder)
+    return {}
+
+
+def _is_close(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.allclose(b, rtol=1e-3, atol=1e-4)
+
+
+def _is_scaled(after: torch.Tensor, before: torch.Tensor, factors: torch.Tensor) -> bool:
+    return after.shape[-1] == len(factors) and _is_close(after / factors, before)
 
 
 def _expert_feeders(name: str, experts: Any, device: torch.device) -> dict[Unit, Feeder]:
@@ -104,7 +145,7 @@ def _expert_feeders(name: str, experts: Any, device: torch.device) -> dict[Unit,
     y = torch.randn(4, outputs, generator=torch.Generator().manual_seed(0)).to(device)
     factors = torch.logspace(-OCTAVES, OCTAVES, width, base=2, device=device)
     scaled = torch.cat([y[:, :width], y[:, width:] * factors], dim=1)
-    if not (experts.activate(scaled) / factors).allclose(experts.activate(y), rtol=1e-3, atol=1e-4):
+    if not _is_scaled(experts.activate(scaled), experts.activate(y), factors):
         return {}
     sources = _one_copy_of(tuple(range(width, outputs)))
     indices = range(experts.num_experts)
@@ -117,12 +158,17 @@ def _one_copy_of(sources: tuple[int, ...]) -> torch.Tensor:
     return torch.tensor(sources)
 
 
-def _candidates(block: nn.Module, units: list[Unit]) -> Iterator[tuple[str, int, float]]:
-    """A module, the first of its outputs to scale, and a norm's offset."""
+def _norms(block: nn.Module) -> Iterator[tuple[str, float]]:
+    """Each module that may be a norm, with each offset that it may have."""
     for name, module in block.named_modules():
         shapes = {key: parameter.ndim for key, parameter in module.named_parameters()}
         if shapes in ({"weight": 1}, {"weight": 1, "bias": 1}):
-            yield from ((name, 0, offset) for offset in (0.0, 1.0))
+            yield from ((name, offset) for offset in (0.0, 1.0))
+
+
+def _candidates(block: nn.Module, units: list[Unit]) -> Iterator[tuple[str, int, float]]:
+    """A module, the first of its outputs to scale, and a norm's offset."""
+    yield from ((name, 0, offset) for name, offset in _norms(block))
     shapes_by_name = {name: matrix_of(module).shape for name, module in projections(block)}
     for unit, following in zip(units, units[1:], strict=False):  # noqa: RUF007
         for name in unit:
@@ -132,17 +178,22 @@ def _candidates(block: nn.Module, units: list[Unit]) -> Iterator[tuple[str, int,
                 yield name, first, 0.0
 
 
-@contextmanager
-def _scaling(module: nn.Module, factors: torch.Tensor, offset: float) -> Iterator[None]:
+def _scaling(
+    module: nn.Module, factors: torch.Tensor, offset: float
+) -> AbstractContextManager[Any]:
     if is_projection(module):
-        with module.register_forward_hook(lambda _, args, output: output * factors):
-            yield
-        return
-    before = dict(module.named_parameters())
+        return module.register_forward_hook(lambda _, args, output: output * factors)
+    scaled = {name: old * factors for name, old in module.named_parameters()}
+    scaled["weight"] += offset * (factors - 1)
+    return _replacing(module, scaled)
+
+
+@contextmanager
+def _replacing(module: nn.Module, parameters: dict[str, torch.Tensor]) -> Iterator[None]:
+    before = {name: module.get_parameter(name) for name in parameters}
     try:
-        for name, old in before.items():
-            shift = offset if name == "weight" else 0.0
-            _set(module, name, (old + shift) * factors - shift)
+        for name, value in parameters.items():
+            _set(module, name, value)
         yield
     finally:
         for name, old in before.items():

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from compress.models.modules.convolution import is_convolution
 from compress.models.modules.experts import SplitExperts, is_fused_experts
-from compress.models.modules.matrices import to_matrix
+from compress.models.modules.matrices import from_matrix, to_matrix
 from compress.models.source.kinds import continues_text
 from compress.models.trace.block_call import FAILURES
 
@@ -50,6 +50,11 @@ def _only_multiplies(kind: Any) -> bool:
 def matrix_of(module: nn.Module) -> torch.Tensor:
     """A projection's weight as [outputs, inputs]."""
     return to_matrix(module, module.get_parameter("weight"))
+
+
+def set_matrix(module: nn.Module, matrix: torch.Tensor) -> None:
+    """Replaces the weight, because the old one may share memory with the user's model."""
+    module.weight = nn.Parameter(from_matrix(module, matrix), requires_grad=False)
 
 
 def projections(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

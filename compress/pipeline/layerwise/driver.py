@@ -23,8 +23,9 @@ from compress.models.source.shards import Shards
 from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.distributed import ALONE, Team
+from compress.pipeline.layerwise.experts import correct_readers, share_tokens
 from compress.pipeline.layerwise.fishers import Fishers
-from compress.pipeline.layerwise.inputs import needs_profile, prepare_inputs
+from compress.pipeline.layerwise.inputs import as_stored, needs_profile, prepare_inputs
 from compress.pipeline.layerwise.sharing import Solved, pool, run_jobs
 from compress.pipeline.layerwise.solve import Solver
 from compress.pipeline.layerwise.statistics import BlockCalibration
@@ -155,7 +156,7 @@ class Compressor:
             model.free(block)
 
     def _solve_block(self, index: int, part: Part) -> tuple[dict[str, Solved], Tensors]:
-        """Returns the block's solved matrices, and the vectors that took channel scales."""
+        """Returns the block's solved matrices, and the plain tensors that changed with them."""
         if self._feed:
             return self._solve_calibrated(self._feed, index, part)
         processing, changed, _ = self._prepare_inputs(part, {})
@@ -191,7 +192,14 @@ class Compressor:
         solved: dict[str, Solved] = {}
         for stage, groups in by_stage.items():
             calibrated = {g: processing[g] for g in groups if g.treatment.needs_hessian}
-            statistics = calibration.gather(stage, calibrated)
+            if stage.opens_experts and calibrated:
+                inputs = calibration.gather_unrouted(stage)
+                self._offer_unrouted(stage, inputs, folded)
+                changed |= self._correct_mixture(block, stage, list(calibrated), inputs)
+                statistics = calibration.gather(stage, calibrated)
+                share_tokens(statistics.values(), inputs.tokens)
+            else:
+                statistics = calibration.gather(stage, calibrated)
             self._offer(statistics, folded)
             found = self._solve(part, groups, processing, statistics)
             for name, result in found.items():
@@ -199,6 +207,19 @@ class Compressor:
             solved |= found
         feed.advance(index, calibration.run_compressed)
         return solved, changed
+
+    def _correct_mixture(
+        self, block: str, stage: Stage, groups: list[ProjectionGroup], inputs: Statistics
+    ) -> Tensors:
+        """Corrects the experts' first matrices and their routers, and returns the routers."""
+        strength = min(group.treatment.error_correction for group in groups)
+        if not strength:
+            return {}
+        ignored = self._plan.index.ignored
+        routers = [name for name in stage.routers or () if f"{block}.{name}" not in ignored]
+        names = [f"{block}.{name}" for name in (*routers, *(group.names[0] for group in groups))]
+        correct_readers(list(map(self._model.module.get_submodule, names)), inputs, strength)
+        return as_stored(self._model, block, routers)
 
     def _prepare_inputs(
         self, part: Part, profiles: Mapping[ProjectionGroup, Profile]
@@ -221,6 +242,9 @@ class Compressor:
 
     def _offer(self, statistics: dict[ProjectionGroup, Statistics], folded: Tensors) -> None:
         """Sees a stage's statistics before they are damped. A lone run has no use for that."""
+
+    def _offer_unrouted(self, stage: Stage, statistics: Statistics, folded: Tensors) -> None:
+        """Likewise for the common input of a stage's experts."""
 
     def _solve(
         self,

@@ -1,6 +1,6 @@
 """Settling what happens to each input of a block, before the block is calibrated."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,8 @@ from compress.models.trace.structure import matrix_of
 from compress.pipeline.plan.parts import ProjectionGroup
 from compress.solve import InputProcessing, Profile
 from compress.solve.fisher import OutputFisher
+
+WHOLE_MATRICES = 8  # Of more that share their scales, some rows stand for the rest.
 
 
 def needs_profile(group: ProjectionGroup) -> bool:
@@ -30,7 +32,7 @@ def prepare_inputs(
     """Folds scales into their feeders.
 
     Returns:
-        Each group's processing, the changed vectors, and the scales that the projections' inputs
+        Each group's processing, the changed tensors, and the scales that the projections' inputs
         now have, by the projections' names within the block.
     """
     module = model.module.get_submodule(block)
@@ -51,7 +53,8 @@ def prepare_inputs(
         sharing = [g for g in groups if g is group or (group.feeder and g.feeder is group.feeder)]
         names = [name for each in sharing for name in each.names]
         members = [module.get_submodule(name) for name in names]
-        weight = torch.cat([matrix_of(member) for member in members])
+        stride = max(1, len(members) // WHOLE_MATRICES)
+        weight = torch.cat([matrix_of(member)[::stride] for member in members])
         profile = profiles.get(group, Profile(weight.shape[1], weight.device))
         for name in (f"{block}.{name}" for name in names):
             if profile.statistics and name in fishers:
@@ -64,8 +67,10 @@ def prepare_inputs(
         if group.feeder:
             scales = group.feeder.fold(module, scales, dtype_of)
             folded |= dict.fromkeys(names, scales)
-            for member in members:
-                scale_matrix(member, 1 / scales)
+            routers = (group.feeder.mixture and group.feeder.mixture.routers) or ()
+            for reader in (*members, *map(module.get_submodule, routers)):
+                scale_matrix(reader, 1 / scales)
+            changed |= as_stored(model, block, routers)
             vectors = module.get_submodule(group.feeder.name).named_parameters(group.feeder.name)
             changed |= {f"{block}.{n}": p.to(dtype_of(n)) for n, p in vectors if p.ndim == 1}
         order = None
@@ -73,6 +78,14 @@ def prepare_inputs(
             order, layout = group.treatment.arrange(channels.scaled(scales), layout)
         processing[group] = InputProcessing.of(layout, channels, scales, order)
     return processing, changed, folded
+
+
+def as_stored(model: BlockwiseModel, block: str, modules: Iterable[str]) -> Tensors:
+    """Rounds the changed weights of plain modules to their dtype, and returns them by name."""
+    names = [f"{block}.{module}.weight" for module in modules]
+    tensors = {name: model.module.get_parameter(name).to(model.dtype_of(name)) for name in names}
+    model.load(tensors)
+    return tensors
 
 
 def _row_costs(

@@ -224,6 +224,10 @@ class _Leader(_Member):
         for each, names in readers.items() if self._shared.has_borrowers else ():
             self._shared.keep(names, each, folded.get(names[0]))
 
+    def _offer_unrouted(self, stage: Stage, statistics: Statistics, folded: Tensors) -> None:
+        if self._shared.has_borrowers:
+            self._shared.keep([stage.site], statistics, folded.get(stage.units[0][0]))
+
     def _head_statistics(self, name: str, outside: Tensors) -> Statistics | None:
         if statistics := super()._head_statistics(name, outside):
             self._shared.keep([name], statistics, None)
@@ -251,9 +255,9 @@ class _Follower(_Member):
 class _Borrower(_Member):
     def _solve_block(self, index: int, part: Part) -> tuple[dict[str, Solved], Tensors]:
         shared, groups = self._shared, part.groups
-        profiles = {
-            g: shared.profile(g.names[0], g.fits_to_moments) for g in groups if needs_profile(g)
-        }
+        sites = {group.site: group.fits_to_moments for group in groups if needs_profile(group)}
+        by_site = {site: shared.profile(site, with_moments) for site, with_moments in sites.items()}
+        profiles = {group: by_site[group.site] for group in filter(needs_profile, groups)}
         processing, changed, folded = self._prepare_inputs(part, profiles)
         solved: dict[str, Solved] = {}
         for group in groups:

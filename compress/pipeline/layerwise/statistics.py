@@ -1,7 +1,7 @@
 """Gathering each stage's statistics, from the original block and the one being compressed."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,14 @@ from compress.models.trace.block_call import Call, StopForward, patched
 from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.distributed import ALONE, Team
+from compress.pipeline.layerwise.experts import Observers, RoutedInputs
 from compress.pipeline.layerwise.sharing import pool
 from compress.pipeline.layerwise.tail import Tail
 from compress.pipeline.plan.parts import ProjectionGroup
 from compress.solve import InputProcessing, Profile, Statistics
 
 Listener = Callable[[Any], None]
-Observers = Mapping[str, tuple[InputProcessing, Statistics]]  # By projection.
+Listeners = Callable[[int, torch.Tensor], dict[str, Listener]]  # For a batch and its hidden states.
 PROFILE_BATCHES = 4
 
 
@@ -59,10 +60,10 @@ class BlockCalibration:
     def profile(self, groups: list[ProjectionGroup]) -> dict[ProjectionGroup, Profile]:
         """The sizes of these groups' input channels, before anything in the block is compressed."""
         profiles = {
-            group: Profile(group.layout.leaf.columns, self._device, group.fits_to_moments)
-            for group in groups
+            site: Profile(group.layout.leaf.columns, self._device, group.fits_to_moments)
+            for site, group in {group.site: group for group in groups}.items()
         }
-        listeners = {group.names[0]: profile.add for group, profile in profiles.items()}
+        listeners = {site: profile.add for site, profile in profiles.items()}
         # A few batches show the sizes, unless their tokens are shared out among experts.
         routed = any(stage.experts for stage in self._stages)
         team, count = self._team, sum(self._team.counts(len(self._calls)))
@@ -74,21 +75,21 @@ class BlockCalibration:
                     self._calls[batch](self._block, self._inputs.compressed[batch])
         for profile in profiles.values():
             pool(team, profile)
-        return profiles
+        return {group: profiles[group.site] for group in groups}
 
     def run_original(self, corrected: list[Stage], outputs: Activations) -> None:
         """Records what the stages in `corrected` will be corrected towards.
 
         The noise of fast matmuls is unrelated to the compressed model's, and so averages out.
         """
-        # An expert's tokens differ between the two models, so there is nothing to compare.
-        self._corrected = [stage for stage in corrected if stage.experts is None]
+        # The inputs of an expert's last matrix can't be compared, as the models' tokens differ.
+        self._corrected = [s for s in corrected if not s.experts or s.opens_experts or s.gain]
         readers = [stage for stage in self._corrected if not stage.gain]
         writers = self._writers() + [stage for stage in self._corrected if stage.gain]
         for batch, call in enumerate(self._calls):
             hidden = self._inputs.original[batch]
-            inputs = {_first(s): self._saver("input", s, batch) for s in readers}
-            added = {_first(s): self._saver("original", s, batch) for s in writers}
+            inputs = {s.site: self._saver("input", s, batch) for s in readers}
+            added = {s.site: self._saver("original", s, batch) for s in writers}
             with self._listening(inputs, added):
                 outputs[batch] = call(self._block, hidden)
 
@@ -120,6 +121,14 @@ class BlockCalibration:
             pool(self._team, gathered)
         return {group: statistics[leader] for group, leader in sharing.items()}
 
+    def gather_unrouted(self, stage: Stage) -> Statistics:
+        """Returns the statistics of the experts' common input, over all tokens."""
+        columns = matrix_of(self._block.get_submodule(stage.units[0][0])).shape[1]
+        statistics = Statistics(columns, self._device)
+        self._observe(stage, {stage.site: (InputProcessing(), statistics)})
+        pool(self._team, statistics)
+        return statistics
+
     def _observe(self, stage: Stage, observers: Observers) -> None:
         def observe(batch: int, hidden: torch.Tensor, x: torch.Tensor) -> None:
             if self._may_end_child(stage):
@@ -129,33 +138,33 @@ class BlockCalibration:
                 if stage not in self._corrected:
                     statistics.add(seen)
                 elif stage.gain:
-                    statistics.add(seen, output_error=self._lacking(stage, batch, hidden, seen))
+                    given = self._block.get_submodule(stage.site).forward(seen)
+                    statistics.add(seen, None, self._wanted(stage, batch, hidden).sub_(given))
                 else:
                     statistics.add(seen, _rows(self._original_input(stage, batch)).sub_(seen))
             raise StopForward
 
         def listeners(batch: int, hidden: torch.Tensor) -> dict[str, Listener]:
-            return {_first(stage): partial(observe, batch, hidden)}
+            return {stage.site: partial(observe, batch, hidden)}
 
         self._pass(self._stages.index(stage), listeners)
 
     def _observe_experts(self, stage: Stage, observers: Observers) -> None:
-        """An expert's error counts by the weight that the router gives it for the token."""
-        routing: list[torch.Tensor] = []
+        routed, is_corrected = RoutedInputs(observers), stage.gain and stage in self._corrected
 
-        def note_routing(_: nn.Module, args: Any, kwargs: Any) -> None:
-            routing[:] = [*args, *kwargs.values()][1:3]
+        def finish(batch: int, hidden: torch.Tensor, y: torch.Tensor) -> None:
+            routed.add(self._wanted(stage, batch, hidden).sub_(_rows(y)) if is_corrected else None)
+            raise StopForward
 
-        def observe(name: str, x: torch.Tensor) -> None:
-            (processing, statistics), (chosen, gates) = observers[name], routing
-            its_gates = gates[chosen == int(name.rpartition(".")[2])]
-            statistics.add(processing.seen(x) * its_gates[:, None].to(x))
-
-        listeners: dict[str, Listener] = {name: partial(observe, name) for name in observers}
-        experts = self._block.get_submodule(str(stage.experts))
-        noting = experts.register_forward_pre_hook(note_routing, with_kwargs=True)
-        with noting, self._without_experts_from(stage):
-            self._pass(self._stages.index(stage), lambda batch, hidden: listeners)
+        listeners: dict[str, Listener] = {name: partial(routed.see, name) for name in observers}
+        experts = self._block.get_submodule(stage.site)
+        noting = experts.register_forward_pre_hook(routed.note_routing, with_kwargs=True)
+        with noting, nullcontext() if is_corrected else self._without_experts_from(stage):
+            self._pass(
+                self._stages.index(stage),
+                lambda batch, hidden: listeners,
+                lambda batch, hidden: {stage.site: partial(finish, batch, hidden)},
+            )
 
     def watch(self, stage: Stage, name: str, listen: Listener) -> None:
         """Shows `listen` the inputs of a module, just before the stage is compressed."""
@@ -167,12 +176,13 @@ class BlockCalibration:
         self._pass(self._stages.index(stage), lambda batch, hidden: {name: stop})
 
     def run_compressed(self, outputs: Activations) -> None:
-        self._pass(len(self._stages), lambda batch, hidden: {}, outputs)
+        self._pass(len(self._stages), outputs=outputs)
 
     def _pass(
         self,
         done: int,
-        listeners: Callable[[int, torch.Tensor], dict[str, Listener]],
+        of_inputs: Listeners = lambda batch, hidden: {},
+        of_outputs: Listeners = lambda batch, hidden: {},
         outputs: Activations | None = None,
     ) -> None:
         """Runs the compressed model's inputs through the block, with `done` stages compressed."""
@@ -183,13 +193,13 @@ class BlockCalibration:
         }
         replayed = dict(self._finished)
         tails = [
-            Tail(self._block, _first(stage), self._store("own", stage))
+            Tail(self._block, stage.site, self._store("own", stage))
             for stage in self._stages[:done]
             if self._has_store("own", stage) and _child(stage) not in replayed
         ]
         for batch, call in enumerate(self._calls):
             hidden = self._inputs.compressed[batch]
-            savers = {_first(stage): self._saver("compressed", stage, batch) for stage in writers}
+            savers = {stage.site: self._saver("compressed", stage, batch) for stage in writers}
             if not last:
                 fresh = children - set(replayed) - set(savers)
                 savers |= {child: partial(self._save_child, child, batch) for child in fresh}
@@ -197,7 +207,9 @@ class BlockCalibration:
                 self._block.get_submodule(child): partial(self._replay_child, child, batch)
                 for child in replayed
             }
-            listening = self._listening(listeners(batch, hidden), savers)
+            listening = self._listening(
+                of_inputs(batch, hidden), savers | of_outputs(batch, hidden)
+            )
             with ExitStack() as stack:
                 for tail in tails:
                     stack.enter_context(tail.shortcut(batch))
@@ -217,8 +229,13 @@ class BlockCalibration:
     def _may_end_child(self, stage: Stage) -> bool:
         """Whether the stage is the last of several in one child, and is a single plain matmul."""
         siblings = [each for each in self._stages if _child(each) == _child(stage)]
-        is_plain = not isinstance(self._block.get_submodule(_first(stage)), nn.Conv2d)
-        return is_plain and siblings[1:][-1:] == [stage] and len(stage.units[0]) == 1
+        is_plain = not isinstance(self._block.get_submodule(stage.site), nn.Conv2d)
+        return (
+            is_plain
+            and not stage.experts
+            and siblings[1:][-1:] == [stage]
+            and len(stage.units[0]) == 1
+        )
 
     def _save_child(self, child: str, batch: int, output: Any) -> None:
         """Stores a finished child's output, so that attention need not run for each later stage."""
@@ -238,17 +255,14 @@ class BlockCalibration:
 
     def _original_input(self, stage: Stage, batch: int) -> torch.Tensor:
         x = self._recorded("input", stage)[batch]
-        factors = self._rescaled.get(_first(stage))
+        factors = self._rescaled.get(stage.units[0][0])
         return x if factors is None else x.mul_(factors)
 
-    def _lacking(
-        self, stage: Stage, batch: int, hidden: torch.Tensor, x: torch.Tensor
-    ) -> torch.Tensor:
-        """What a writer's outputs for x lack, to make the residual stream the original's."""
+    def _wanted(self, stage: Stage, batch: int, hidden: torch.Tensor) -> torch.Tensor:
+        """The outputs with which a writer would make the residual stream the original's."""
         assert stage.gain
         wanted = _rows(self._recorded("original", stage)[batch])
-        wanted.add_(_rows(self._drift(stage, batch, hidden)), alpha=1 / stage.gain)
-        return wanted.sub_(self._block.get_submodule(_first(stage)).forward(x))
+        return wanted.add_(_rows(self._drift(stage, batch, hidden)), alpha=1 / stage.gain)
 
     def _drift(self, stage: Stage, batch: int, hidden: torch.Tensor) -> torch.Tensor:
         """The original's residual stream minus ours, where the stage's output joins it."""
@@ -283,8 +297,8 @@ class BlockCalibration:
     ) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, listen in inputs.items():
-                hook = partial(lambda listen, m, args: listen(matmul_inputs(m, args[0])), listen)
-                hooks.enter_context(self._block.get_submodule(name).register_forward_pre_hook(hook))
+                module, hook = self._block.get_submodule(name), partial(_show_input, listen)
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             for name, listen in outputs.items():
                 hook = partial(lambda listen, _, args, output: listen(output), listen)
                 hooks.enter_context(self._block.get_submodule(name).register_forward_hook(hook))
@@ -292,16 +306,16 @@ class BlockCalibration:
                 yield
 
 
+def _show_input(listen: Listener, module: nn.Module, args: Any, kwargs: Any) -> None:
+    listen(matmul_inputs(module, next(iter((*args, *kwargs.values())))))
+
+
 def _zeros(width: int, x: torch.Tensor) -> torch.Tensor:
     return x.new_zeros((*x.shape[:-1], width))
 
 
-def _first(stage: Stage) -> str:
-    return stage.units[0][0]
-
-
 def _child(stage: Stage) -> str:
-    return _first(stage).partition(".")[0]
+    return stage.site.partition(".")[0]
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from compress.errors import CompressError
 from compress.formats import Format, TensorSpec
 from compress.models.trace.feeders import Feeder
-from compress.models.trace.stages import Stage
+from compress.models.trace.stages import Stage, Unit
 from compress.pipeline.plan.assign import Assignment
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.treatment import Treatment
@@ -31,6 +31,11 @@ class ProjectionGroup:
     layout: Layout
     scaled: bool = False
     feeder: Feeder | None = None
+
+    @property
+    def site(self) -> str:
+        """The module whose inputs its channel scales are fitted to."""
+        return self.feeder.mixture.site if self.feeder and self.feeder.mixture else self.names[0]
 
     @property
     def fits_to_moments(self) -> bool:
@@ -126,29 +131,39 @@ def _groups(index: ModelIndex, block: str, assignment: Assignment) -> list[Proje
     }
     # A projection that stays in 16 bits could not take the scales exactly.
     fixed = set(names) - treatments.keys()
-    feeders = {
-        unit: feeder
-        for unit, feeder in index.feeders[block].items()
-        if feeder.name not in fixed and f"{block}.{feeder.name}" not in index.ignored
-    }
     routed = [stage for stage in stages if stage.experts]
     downs = {unit for stage in (*stages[-1:], *routed[-1:]) for unit in stage.units}
 
-    groups = []
+    feeders = index.feeders[block]
+    plain: dict[Unit, list[ProjectionGroup]] = {unit: [] for unit in units}
+    readers: dict[Feeder, list[ProjectionGroup]] = {}
     for unit in units:
         alike: dict[object, list[str]] = {}
         for name in filter(treatments.__contains__, unit):
             alike.setdefault(treatments[name].key, []).append(name)
-        feeder = feeders.get(unit) if fixed.isdisjoint(unit) else None
-        plain = []
         for members in map(tuple, alike.values()):
             treatment = treatments[members[0]]
             layout = treatment.layout(*index.shape(f"{block}.{members[0]}"), is_down=unit in downs)
-            plain.append(ProjectionGroup(members, treatment, layout))
-        if len(plain) > 1 and not all(map(_can_share_scales, plain)):
-            feeder = None
-        groups += [_group(each.names, each.treatment, each.layout, feeder) for each in plain]
-    return groups
+            plain[unit].append(ProjectionGroup(members, treatment, layout))
+        if unit in feeders:
+            readers.setdefault(feeders[unit], []).extend(plain[unit])
+
+    def can_fold(feeder: Feeder) -> bool:
+        changed = feeder.name, *((feeder.mixture and feeder.mixture.routers) or ())
+        return (
+            feeder.name not in fixed
+            and index.ignored.isdisjoint(f"{block}.{name}" for name in changed)
+            and (len(readers[feeder]) == 1 or all(map(_can_share_scales, readers[feeder])))
+        )
+
+    blocked = {feeder for unit, feeder in feeders.items() if fixed.intersection(unit)}
+    usable = set(filter(can_fold, readers)) - blocked
+    folding = {unit: feeder for unit, feeder in feeders.items() if feeder in usable}
+    return [
+        _group(each.names, each.treatment, each.layout, folding.get(unit))
+        for unit, groups in plain.items()
+        for each in groups
+    ]
 
 
 def _can_share_scales(group: ProjectionGroup) -> bool:
