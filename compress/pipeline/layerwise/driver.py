@@ -175,7 +175,7 @@ class Compressor:
             self._workspace.scratch,
             self._team,
         )
-        profiles = calibration.profile([group for group in part.groups if needs_profile(group)])
+        profiles = self._profile(calibration, list(filter(needs_profile, part.groups)))
         processing, changed, folded = self._prepare_inputs(part, profiles)
         by_stage = {
             stage: [g for g in part.groups if any(g.names[0] in unit for unit in stage.units)]
@@ -220,6 +220,11 @@ class Compressor:
         names = [f"{block}.{name}" for name in (*routers, *(group.names[0] for group in groups))]
         correct_readers(list(map(self._model.module.get_submodule, names)), inputs, strength)
         return as_stored(self._model, block, routers)
+
+    def _profile(
+        self, calibration: BlockCalibration, groups: list[ProjectionGroup]
+    ) -> dict[ProjectionGroup, Profile]:
+        return calibration.profile(groups)
 
     def _prepare_inputs(
         self, part: Part, profiles: Mapping[ProjectionGroup, Profile]

@@ -2,8 +2,8 @@
 
 One plan leads, and is carried out as it would be alone. The others take from it:
 
-- A follower takes the original's activations. It runs its own compressed model, and so corrects
-  its own errors, as it would alone.
+- A follower takes the original's activations, and the sizes of the input channels. It runs its own
+  compressed model, and so corrects its own errors, as it would alone.
 - A borrower takes the leader's Hessians too. It runs nothing, and only solves.
 
 Each plan folds other channel scales into the block, so what is shared is rescaled on the way.
@@ -117,6 +117,7 @@ class _Shared:
     """What the leader has computed for the current part."""
 
     original: BlockCalibration
+    profiles: dict[tuple[str, bool], Profile]  # By site, and by whether they have moments.
     folded: Tensors
     fishers: Fishers
 
@@ -207,6 +208,13 @@ class _Leader(_Member):
         self._shared.start_part()
         super()._compress_outside(part)
 
+    def _profile(
+        self, calibration: BlockCalibration, groups: list[ProjectionGroup]
+    ) -> dict[ProjectionGroup, Profile]:
+        profiles = super()._profile(calibration, groups)
+        self._shared.profiles = {(g.site, g.fits_to_moments): p for g, p in profiles.items()}
+        return profiles
+
     def _run_original(
         self,
         calibration: BlockCalibration,
@@ -235,6 +243,13 @@ class _Leader(_Member):
 
 
 class _Follower(_Member):
+    def _profile(
+        self, calibration: BlockCalibration, groups: list[ProjectionGroup]
+    ) -> dict[ProjectionGroup, Profile]:
+        theirs = self._shared.profiles
+        taken = {g: theirs[key] for g in groups if (key := (g.site, g.fits_to_moments)) in theirs}
+        return taken | super()._profile(calibration, [g for g in groups if g not in taken])
+
     def _run_original(
         self,
         calibration: BlockCalibration,
