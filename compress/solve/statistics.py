@@ -80,7 +80,7 @@ class Statistics:
     def problem(self, weight: torch.Tensor, correction: float) -> Problem:
         """The problem for W [rows, columns], with α = `correction`."""
         problem = Problem(weight, self._moment, list(self._notes))
-        if not correction:
+        if not (correction and self.tokens):
             return problem
         if self._output_error is not None:
             shift = divide_by_factored(self._output_error.T, problem.factor())
