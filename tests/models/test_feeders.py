@@ -31,6 +31,8 @@ def _exact(monkeypatch):
     def keep(problem, format, options):
         return compress.Weight(format, {"values": problem.weight})
 
+    compress.register_method("keep_fitted", scheme="exact")(keep)
+
 
 def scaled(original, out, ignore=(), **step):
     """The result's error, and the projections whose scales were not folded."""
@@ -66,6 +68,24 @@ def test_scales_are_folded_where_that_is_exact(family, stored, out):
     error, found = scaled(tiny.model(family), out)
     assert error < 1e-4
     assert found == stored
+
+
+@pytest.mark.parametrize(
+    ("family", "ignore", "is_kept"),
+    [
+        ("mixtral", [], False),
+        ("qwen2_moe", [], False),
+        ("gpt_oss", [], False),
+        ("mixtral", ["mlp.gate"], True),
+    ],
+)
+def test_experts_share_fitted_scales_with_their_routers(family, ignore, is_kept, out):
+    error, _ = scaled(
+        tiny.model(family), out, ignore, method="keep_fitted", channel_scaling="fitted"
+    )
+    norm = compress.load(out).model.layers[0].post_attention_layernorm.weight
+    assert norm.equal(tiny.model(family).model.layers[0].post_attention_layernorm.weight) == is_kept
+    assert error < 1e-4
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

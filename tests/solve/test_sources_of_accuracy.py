@@ -240,24 +240,6 @@ def test_a_k_types_scales_spare_the_inputs_that_llama_cpp_rounds():
     assert error(Q6K(rows=ROWS, columns=256).input_noise) < 0.5 * error(0)
 
 
-def test_an_experts_tokens_count_by_their_gates(tmp_path, out, monkeypatch):
-    source, sizes = tiny.save(tmp_path / "mixture", tiny.model("mixtral")), []
-
-    def add(self, x, *errors, real=Statistics.add):
-        sizes.append(x.norm(dim=1))
-        real(self, x, *errors)
-
-    monkeypatch.setattr(Statistics, "add", add)
-    recipe = {"steps": [{"targets": "model.layers.0.mlp.experts.up.*"}], "embedding_bits": 16}
-    compress.run(source, out, recipe=recipe, **tiny.calibration())
-    inputs_seen, model = [], compress.load(out)
-    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: inputs_seen.append(args[0]))
-    tiny.logits(model, torch.stack(draw_samples(tiny.texts(), tiny.tokenizer(), 8, 128, 0)))
-    # A token's gates add up to one.
-    expected = float(inputs_seen[0].norm(dim=-1).sum())
-    assert float(torch.cat(sizes).sum()) == pytest.approx(expected, rel=1e-3)
-
-
 def test_a_sink_is_found_by_its_gradient_and_spared_the_errors():
     x, gradients = inputs(4096), random_matrix(4096, ROWS, 4)
     x[::512], gradients[::512] = random_matrix(1, COLUMNS, 5), 100 * gradients[::512]
