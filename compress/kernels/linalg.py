@@ -22,8 +22,8 @@ def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def reordered(matrix: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
-    """A square matrix with its rows and columns in this order, a cached band at a time."""
-    result = matrix.new_empty(matrix.shape)
+    """These rows and columns of a square matrix. It takes a band at a time, which stays cached."""
+    result = matrix.new_empty(len(order), len(order))
     for rows, band in zip(order.split(PANEL), result.split(PANEL), strict=True):
         torch.index_select(matrix.index_select(0, rows), 1, order, out=band)
     return result

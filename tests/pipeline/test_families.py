@@ -66,7 +66,8 @@ def test_an_expert_without_tokens_is_rounded_without_data(tmp_path, out):
     result = compress.run(source, out, calib=["a"], samples=1, seq_len=2)
 
     unreached = [layer for layer in result.report.layers if "no calibration" in str(layer.notes)]
-    assert len(unreached) >= 16
+    assert len(unreached) >= 8
+    assert all(".down." in layer.name for layer in unreached)  # First matrices borrow tokens.
     assert all(layer.error < 0.02 for layer in unreached)
     assert "no calibration token reached it" in str(result)
     assert tiny.logits(compress.load(out)).isfinite().all()
