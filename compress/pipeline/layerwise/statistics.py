@@ -230,12 +230,7 @@ class BlockCalibration:
         """Whether the stage is the last of several in one child, and is a single plain matmul."""
         siblings = [each for each in self._stages if _child(each) == _child(stage)]
         is_plain = not isinstance(self._block.get_submodule(stage.site), nn.Conv2d)
-        return (
-            is_plain
-            and not stage.experts
-            and siblings[1:][-1:] == [stage]
-            and len(stage.units[0]) == 1
-        )
+        return is_plain and siblings[1:][-1:] == [stage] and len(stage.units[0]) == 1
 
     def _save_child(self, child: str, batch: int, output: Any) -> None:
         """Stores a finished child's output, so that attention need not run for each later stage."""
