@@ -6,7 +6,7 @@ import torch
 from weights import random_matrix
 
 import compress
-from compress.pipeline.layerwise.experts import RoutedInputs, share_tokens
+from compress.pipeline.layerwise.experts import RoutedInputs, emphasis_of, share_tokens
 from compress.solve import InputProcessing, Statistics
 from compress.text.samples import draw_samples
 
@@ -14,7 +14,7 @@ TOKENS, COLUMNS = 512, 32
 pytestmark = pytest.mark.usefixtures("exact_matmuls")
 
 
-def routed(x, gates, lacking=None):
+def routed(x, gates, lacking=None, emphasis=1.0):
     """The statistics of three experts, of which every token goes to the first two."""
     statistics = [Statistics(COLUMNS, x.device) for _ in range(3)]
     inputs = RoutedInputs({f"up.{e}": (InputProcessing(), s) for e, s in enumerate(statistics)})
@@ -22,7 +22,7 @@ def routed(x, gates, lacking=None):
     inputs.note_routing(None, (x, chosen, torch.tensor(gates).expand(len(x), -1)), {})
     inputs.see("up.0", x)
     inputs.see("up.1", x)
-    inputs.add(lacking)
+    inputs.add(lacking, emphasis)
     return statistics
 
 
@@ -36,6 +36,14 @@ def test_a_token_counts_by_its_gate():
     heavy, light, unused = routed(random_matrix(TOKENS, COLUMNS), [0.75, 0.25])
     assert heavy.median() == pytest.approx(9 * light.median(), rel=1e-3)
     assert (heavy.tokens, light.tokens, unused.tokens) == (TOKENS, TOKENS, 0)
+
+
+def test_each_samples_first_token_counts_for_many():
+    hidden = torch.zeros(4, TOKENS // 4, COLUMNS)
+    hidden[:, 0, 0] = hidden[:, 1, 1] = 1
+    expert, *_ = routed(hidden.flatten(0, 1), [0.5, 0.5], emphasis=emphasis_of(hidden))
+    first, second = expert.sums()[0].diagonal()[:2]
+    assert first > 100 * second > 0
 
 
 def test_experts_make_up_for_the_drift_once_and_a_sink_does_not_spoil_them():

@@ -20,6 +20,15 @@ BORROWED_TOKENS = 0.5
 
 # Over the median. An attention sink's huge state would otherwise spoil the experts that it visits.
 LARGEST_LACK = 3.0
+# A first token becomes that sink, so its errors count as those of this many others.
+FIRST_TOKEN_WEIGHT = 256.0
+
+
+def emphasis_of(hidden: torch.Tensor) -> torch.Tensor:
+    """A factor [tokens, 1] for the inputs of each token of a batch [samples, length, width]."""
+    factors = hidden.new_ones(hidden.shape[:-1])
+    factors[..., 0] = FIRST_TOKEN_WEIGHT**0.5
+    return factors.view(-1, 1)
 
 
 class RoutedInputs:
@@ -35,8 +44,8 @@ class RoutedInputs:
     def see(self, name: str, x: torch.Tensor) -> None:
         self._inputs[name] = x
 
-    def add(self, lacking: torch.Tensor | None) -> None:
-        """Adds the batch to the statistics. A token counts for an expert by its gate.
+    def add(self, lacking: torch.Tensor | None, emphasis: torch.Tensor | float = 1.0) -> None:
+        """Adds the batch to the statistics. A token counts by its gate times its `emphasis`.
 
         `lacking` is what the sum of the experts' outputs lacks. Each takes a share of that, so
         together they never make up for more than all of it.
@@ -46,6 +55,7 @@ class RoutedInputs:
             lacking = lacking * (LARGEST_LACK * sizes.median() / sizes).nan_to_num(1).clamp(max=1)
         gates = self._gates.float()
         shares = gates.square() / gates.square().sum(1, keepdim=True).clamp(min=1e-30)
+        gates, shares = gates * emphasis, shares * emphasis
         for name, (processing, statistics) in self._observers.items():
             tokens, rank = torch.where(self._chosen == int(name.rpartition(".")[2]))
             if len(tokens):

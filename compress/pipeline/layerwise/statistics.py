@@ -16,7 +16,7 @@ from compress.models.trace.block_call import Call, StopForward, patched
 from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.distributed import ALONE, Team
-from compress.pipeline.layerwise.experts import Observers, RoutedInputs
+from compress.pipeline.layerwise.experts import Observers, RoutedInputs, emphasis_of
 from compress.pipeline.layerwise.sharing import pool
 from compress.pipeline.layerwise.tail import Tail
 from compress.pipeline.plan.parts import ProjectionGroup
@@ -125,7 +125,16 @@ class BlockCalibration:
         """Returns the statistics of the experts' common input, over all tokens."""
         columns = matrix_of(self._block.get_submodule(stage.units[0][0])).shape[1]
         statistics = Statistics(columns, self._device)
-        self._observe(stage, {stage.site: (InputProcessing(), statistics)})
+
+        def observe(batch: int, hidden: torch.Tensor, x: torch.Tensor) -> None:
+            x, emphasis, error = _rows(x), emphasis_of(hidden), None
+            if stage in self._corrected:
+                error = _rows(self._original_input(stage, batch)).sub_(x).mul_(emphasis)
+            statistics.add(x * emphasis, error)
+            raise StopForward
+
+        index = self._stages.index(stage)
+        self._pass(index, lambda batch, hidden: {stage.site: partial(observe, batch, hidden)})
         pool(self._team, statistics)
         return statistics
 
@@ -153,7 +162,8 @@ class BlockCalibration:
         routed, is_corrected = RoutedInputs(observers), stage.gain and stage in self._corrected
 
         def finish(batch: int, hidden: torch.Tensor, y: torch.Tensor) -> None:
-            routed.add(self._wanted(stage, batch, hidden).sub_(_rows(y)) if is_corrected else None)
+            lacking = self._wanted(stage, batch, hidden).sub_(_rows(y)) if is_corrected else None
+            routed.add(lacking, emphasis_of(hidden))
             raise StopForward
 
         listeners: dict[str, Listener] = {name: partial(routed.see, name) for name in observers}
