@@ -1,6 +1,7 @@
 """The tables and plots that the docs make from results.csv."""
 
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import results
@@ -8,6 +9,7 @@ import yaml
 from results import Row
 
 PLOTS = "targets", "gguf"
+GGUF_TABLES = "gguf", "headline-gguf"
 
 
 def made_by(row: Row) -> str:
@@ -30,7 +32,7 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
     "KL": lambda row: row.kl,
     "±": lambda row: row.kl_stderr,
 }
-TEXT_COLUMNS = "Model", "Made by"
+TEXT_COLUMNS = "Model", "Made by", "File"
 
 
 def rows_of(name: str) -> list[Row]:
@@ -39,18 +41,44 @@ def rows_of(name: str) -> list[Row]:
 
 def table(name: str) -> str:
     """The rows that are measured, without the columns that none of them fills."""
+    if name in GGUF_TABLES:
+        return beside_llama_cpp(name)
     rows = rows_of(name)
     shown = {title: cell for title, cell in COLUMNS.items() if any(map(cell, rows))}
     if len({row.model for row in rows}) == 1:
         del shown["Model"]
-    lines = [list(shown), ["---" if title in TEXT_COLUMNS else "--:" for title in shown]]
-    lines += [[cell(row) for cell in shown.values()] for row in rows]
+    return markdown(list(shown), [[cell(row) for cell in shown.values()] for row in rows])
+
+
+def beside_llama_cpp(name: str) -> str:
+    """Each of our GGUF files, beside llama.cpp's of that name or of that size."""
+    theirs = [row for row in rows_of("gguf") if row.tool != results.OURS]
+    lines = []
+    for own, rival in product(rows_of(name), theirs):
+        if own.model == rival.model and released(own) in (rival.flags, f"{rival.megabytes}MB"):
+            file = rival.flags if released(own) == rival.flags else f"The size of {rival.flags}"
+            ratio = f"{float(own.kl) / float(rival.kl):.2f}×"
+            figures = own.megabytes, rival.megabytes, own.kl, rival.kl, ratio
+            lines.append([COLUMNS["Model"](own), file, *figures])
+    header = ["Model", "File", "MB", "llama.cpp's", "KL", "llama.cpp's", "KL ratio"]
+    return markdown(header, sorted(lines, key=lambda line: (line[0], float(line[3]))))
+
+
+def released(row: Row) -> str | None:
+    """The scheme or the size of a row that `compress release` made."""
+    return row.flags.split()[2] if row.flags.startswith("release --schemes") else None
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---" if title in TEXT_COLUMNS else "--:" for title in header], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
 
 
 def series_of(row: Row) -> str:
     if row.tool != results.OURS:
         return f"{row.tool}, with an importance matrix"
+    if scheme := released(row):
+        return "compress, for a size" if scheme.endswith("MB") else "compress, the same mixes"
     return "compress --entropy" if "--entropy" in row.flags else "compress"
 
 
@@ -61,7 +89,7 @@ def draw(name: str, path: Path) -> None:
     rows = rows_of(f"{name}-plot")
     models = list(dict.fromkeys(row.model for row in rows))
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "compress", "font.size": 9}
-    size = 6.4 * len(models), 3.4
+    size = 1.6 + 4.8 * len(models), 3.4
     figure, (panels,) = pyplot.subplots(1, len(models), figsize=size, squeeze=False)
     for model, panel in zip(models, panels, strict=True):
         points = {row: (float(row.megabytes), float(row.kl)) for row in rows if row.model == model}
@@ -77,5 +105,6 @@ def draw(name: str, path: Path) -> None:
         panel.yaxis.set_minor_formatter(ticker.NullFormatter())
         panel.margins(x=0.08)
         panel.grid(alpha=0.3)
-        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3, frameon=False)
+    entries = panels[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="upper center", bbox_to_anchor=(0.5, -0.02), ncols=3, frameon=False)
     figure.savefig(path, bbox_inches="tight", metadata={"Date": None, "Creator": None})
