@@ -65,8 +65,18 @@ def _by_token(
             q = p if logits is None else logits[span].float().log_softmax(-1)
             figures[1, span] = -q.gather(-1, targets[span])[:, 0]
             figures[2, span] = 1 if q is p else p.argmax(-1) == q.argmax(-1)
-            figures[0, span] = 0 if q is p else q.neg_().add_(p).mul_(p.exp_()).sum(-1)
+            figures[0, span] = 0 if q is p else _divergence(p, q)
     return figures
+
+
+def _divergence(p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    """KL(p || q) for rows of log-probabilities, which it overwrites.
+
+    The terms of q - p add up to zero, but for the rounding of the two softmaxes. They take that
+    out of the sum, where it would hide any KL below 1e-7.
+    """
+    ratios = p - q
+    return q.exp_().sub_(p.exp_()).addcmul_(p, ratios).sum(-1)
 
 
 def _summary(kl: np.ndarray, loss: np.ndarray, agreement: np.ndarray) -> Figures:
