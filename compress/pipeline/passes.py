@@ -20,7 +20,7 @@ from compress.models.blockwise.activations import in_batches
 from compress.models.blockwise.chain import Trace
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.source import hub
-from compress.models.source.kinds import continues_text
+from compress.models.source.kinds import continues_text, has_recurrent_layers
 from compress.models.source.shards import Shards
 from compress.models.whole import WholeOriginal
 from compress.pipeline.allocate.candidates import candidates_for
@@ -31,6 +31,7 @@ from compress.pipeline.data import CalibrationData
 from compress.pipeline.distributed import Team
 from compress.pipeline.job import Job
 from compress.pipeline.layerwise.driver import Compressor
+from compress.pipeline.layerwise.sinks import openings
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.plan import Plan
 from compress.pipeline.publish import Draft, assemble
@@ -92,8 +93,14 @@ class Passes:
         return self.draft(plan, workspace)
 
     def batches_for(self, plan: Plan) -> list[Any]:
-        needs_data = any(treatment.needs_data for treatment in plan.assignment.values())
-        return in_batches(self.data.train) if needs_data else []
+        if not any(treatment.needs_data for treatment in plan.assignment.values()):
+            return []
+        batches = in_batches(self.data.train)
+        self.team.check_can_share(len(batches))
+        # Elsewhere, gradients find the sinks. A recurrent layer would pad each opening to a chunk.
+        has_experts = any(stage.experts for part in plan.parts for stage in part.stages)
+        is_recurrent = has_recurrent_layers(plan.index.source.model)
+        return batches + openings(batches) if has_experts and not is_recurrent else batches
 
     def draft(self, plan: Plan, workspace: Workspace) -> Draft:
         """The shards of a plan that has been carried out."""

@@ -1,7 +1,8 @@
 """What calibration gathers for one input, and the problem that it poses.
 
 X is the input in the original model, and X̂ in the model compressed so far. D is what the outputs
-X̂Wᵀ lack: (X − X̂)Wᵀ, plus the residual stream's drift where they are added to it. With N tokens,
+X̂Wᵀ lack: (X − X̂)Wᵀ, plus the residual stream's drift where they are added to it. An attention
+sink's drift is huge, and counts only as a large one of another token would. With N tokens,
 
     H  = X̂ᵀX̂ / N + 0.01 · diag H + (0.01 + 4 · columns / N) · median(diag H) · I
     W* = W + α · (H⁻¹ X̂ᵀD / N)ᵀ

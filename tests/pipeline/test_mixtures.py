@@ -6,7 +6,9 @@ import torch
 from weights import random_matrix
 
 import compress
-from compress.pipeline.layerwise.experts import RoutedInputs, emphasis_of, share_tokens
+from compress.pipeline.layerwise.driver import Compressor
+from compress.pipeline.layerwise.experts import RoutedInputs, share_tokens
+from compress.pipeline.layerwise.sinks import emphasis_of, openings
 from compress.solve import InputProcessing, Statistics
 from compress.text.samples import draw_samples
 
@@ -14,7 +16,7 @@ TOKENS, COLUMNS = 512, 32
 pytestmark = pytest.mark.usefixtures("exact_matmuls")
 
 
-def routed(x, gates, lacking=None, emphasis=1.0):
+def routed(x, gates, lacking=None, emphasis=None):
     """The statistics of three experts, of which every token goes to the first two."""
     statistics = [Statistics(COLUMNS, x.device) for _ in range(3)]
     inputs = RoutedInputs({f"up.{e}": (InputProcessing(), s) for e, s in enumerate(statistics)})
@@ -22,7 +24,7 @@ def routed(x, gates, lacking=None, emphasis=1.0):
     inputs.note_routing(None, (x, chosen, torch.tensor(gates).expand(len(x), -1)), {})
     inputs.see("up.0", x)
     inputs.see("up.1", x)
-    inputs.add(lacking, emphasis)
+    inputs.add(lacking, torch.ones(len(x), 1) if emphasis is None else emphasis)
     return statistics
 
 
@@ -38,12 +40,35 @@ def test_a_token_counts_by_its_gate():
     assert (heavy.tokens, light.tokens, unused.tokens) == (TOKENS, TOKENS, 0)
 
 
-def test_each_samples_first_token_counts_for_many():
+def test_each_samples_first_token_counts_for_several():
     hidden = torch.zeros(4, TOKENS // 4, COLUMNS)
     hidden[:, 0, 0] = hidden[:, 1, 1] = 1
     expert, *_ = routed(hidden.flatten(0, 1), [0.5, 0.5], emphasis=emphasis_of(hidden))
     first, second = expert.sums()[0].diagonal()[:2]
-    assert first > 100 * second > 0
+    assert first > 4 * second > 0
+
+
+def test_openings_bring_many_first_tokens_unless_every_text_starts_alike():
+    batches = list(torch.arange(64 * 512).view(-1, 2, 512))
+    (batch,) = openings(batches)
+    assert len(batch[:, 0].unique()) == 512
+    assert batch.numel() <= 64 * 512 / 4
+    assert batch[-1, 0] > 63 * 512
+    assert openings([each.index_fill(1, torch.tensor(0), 7) for each in batches]) == []
+
+
+@pytest.mark.parametrize(("family", "has_openings"), [("mixtral", True), ("llama", False)])
+def test_only_a_mixture_is_calibrated_on_openings(family, has_openings, monkeypatch, tmp_path):
+    real, lengths = Compressor.__init__, set()
+
+    def note(self, model, plan, batches, *args):
+        lengths.update(batch.shape[1] for batch in batches)
+        real(self, model, plan, batches, *args)
+
+    monkeypatch.setattr(Compressor, "__init__", note)
+    options = {"tokenizer": tiny.tokenizer(), **tiny.calibration()}
+    compress.run(tiny.model(family, num_hidden_layers=1), tmp_path / "out", **options)
+    assert (4 in lengths) == has_openings
 
 
 def test_experts_make_up_for_the_drift_once_and_a_sink_does_not_spoil_them():

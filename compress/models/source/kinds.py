@@ -101,6 +101,11 @@ def no_language_model(name: object) -> CompressError:
     return CompressError(f"{name} is no causal language model: run it with compress.load instead")
 
 
+def has_recurrent_layers(model: PreTrainedModel) -> bool:
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return any(kind in ("linear_attention", "hybrid") for kind in kinds)
+
+
 def has_two_stacks(model: PreTrainedModel) -> bool:
     """Whether it has both an encoder and a decoder."""
     is_decoder_alone = type(model).__name__.endswith("ForCausalLM")

@@ -59,7 +59,6 @@ class Compressor:
         team: Team = ALONE,
         inputs: ResumableInputs | None = None,
     ) -> None:
-        team.check_can_share(len(batches))
         self._model = model
         self._plan = plan
         self._workspace = workspace

@@ -12,23 +12,12 @@ from torch import nn
 
 from compress.kernels.linalg import product
 from compress.models.trace.structure import matrix_of, set_matrix
+from compress.pipeline.layerwise.sinks import restraint_of
 from compress.solve import InputProcessing, Statistics
 
 Observers = Mapping[str, tuple[InputProcessing, Statistics]]  # By projection.
 # For each column. More would hide what is particular to an expert.
 BORROWED_TOKENS = 0.5
-
-# Over the median. An attention sink's huge state would otherwise spoil the experts that it visits.
-LARGEST_LACK = 3.0
-# A first token becomes that sink, so its errors count as those of this many others.
-FIRST_TOKEN_WEIGHT = 256.0
-
-
-def emphasis_of(hidden: torch.Tensor) -> torch.Tensor:
-    """A factor [tokens, 1] for the inputs of each token of a batch [samples, length, width]."""
-    factors = hidden.new_ones(hidden.shape[:-1])
-    factors[..., 0] = FIRST_TOKEN_WEIGHT**0.5
-    return factors.view(-1, 1)
 
 
 class RoutedInputs:
@@ -44,15 +33,14 @@ class RoutedInputs:
     def see(self, name: str, x: torch.Tensor) -> None:
         self._inputs[name] = x
 
-    def add(self, lacking: torch.Tensor | None, emphasis: torch.Tensor | float = 1.0) -> None:
+    def add(self, lacking: torch.Tensor | None, emphasis: torch.Tensor) -> None:
         """Adds the batch to the statistics. A token counts by its gate times its `emphasis`.
 
         `lacking` is what the sum of the experts' outputs lacks. Each takes a share of that, so
         together they never make up for more than all of it.
         """
         if lacking is not None:
-            sizes = lacking.norm(dim=1, keepdim=True)
-            lacking = lacking * (LARGEST_LACK * sizes.median() / sizes).nan_to_num(1).clamp(max=1)
+            lacking = lacking * restraint_of(lacking * emphasis.clamp(max=1))
         gates = self._gates.float()
         shares = gates.square() / gates.square().sum(1, keepdim=True).clamp(min=1e-30)
         gates, shares = gates * emphasis, shares * emphasis

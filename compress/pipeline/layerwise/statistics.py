@@ -16,8 +16,9 @@ from compress.models.trace.block_call import Call, StopForward, patched
 from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
 from compress.pipeline.distributed import ALONE, Team
-from compress.pipeline.layerwise.experts import Observers, RoutedInputs, emphasis_of
+from compress.pipeline.layerwise.experts import Observers, RoutedInputs
 from compress.pipeline.layerwise.sharing import pool
+from compress.pipeline.layerwise.sinks import emphasis_of, restraint_of
 from compress.pipeline.layerwise.tail import Tail
 from compress.pipeline.plan.parts import ProjectionGroup
 from compress.solve import InputProcessing, Profile, Statistics
@@ -162,8 +163,13 @@ class BlockCalibration:
         routed, is_corrected = RoutedInputs(observers), stage.gain and stage in self._corrected
 
         def finish(batch: int, hidden: torch.Tensor, y: torch.Tensor) -> None:
-            lacking = self._wanted(stage, batch, hidden).sub_(_rows(y)) if is_corrected else None
-            routed.add(lacking, emphasis_of(hidden))
+            lacking, emphasis = None, emphasis_of(hidden)
+            if stage.gain and is_corrected:
+                wanted = self._wanted(stage, batch, hidden)
+                # The norms that read a huge state scale its errors down with it.
+                emphasis *= restraint_of(_rows(hidden).add(wanted, alpha=stage.gain))
+                lacking = wanted.sub_(_rows(y))
+            routed.add(lacking, emphasis)
             raise StopForward
 
         listeners: dict[str, Listener] = {name: partial(routed.see, name) for name in observers}
@@ -267,7 +273,8 @@ class BlockCalibration:
         """The outputs with which a writer would make the residual stream the original's."""
         assert stage.gain
         wanted = _rows(self._recorded("original", stage)[batch])
-        return wanted.add_(_rows(self._drift(stage, batch, hidden)), alpha=1 / stage.gain)
+        drift = _rows(self._drift(stage, batch, hidden))
+        return wanted.addcmul_(drift, restraint_of(drift), value=1 / stage.gain)
 
     def _drift(self, stage: Stage, batch: int, hidden: torch.Tensor) -> torch.Tensor:
         """The original's residual stream minus ours, where the stage's output joins it."""
