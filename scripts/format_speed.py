@@ -34,7 +34,7 @@ CPU = torch.device("cpu")
 # The formats by the bits of their codes. "trellis" is the method on integers of those bits.
 FORMATS = {
     2: ("W2A16_ASYM", "TERNARY", "Q2_K", "CODEBOOK2", "trellis"),
-    3: ("Q3_K", "CODEBOOK3", "trellis"),
+    3: ("Q3_K", "IQ3_S", "CODEBOOK3", "trellis"),
     4: (
         *("W4A16_ASYM", "Q4_0", "Q4_K", "IQ4_NL", "IQ4_XS", "NF4", "MXFP4A16", "NVFP4A16"),
         *("CODEBOOK4", "trellis"),

@@ -40,6 +40,7 @@ TRELLIS = one_each(*PATHS) | {"embedding": PATHS[-1]}
 K_QUANTS = schemes("Q2_K", "Q3_K", "Q5_K", "Q4_0", "IQ4_XS")
 FIXTURES = {
     "k_quants": ("llama", {"hidden_size": 256, "head_dim": 16}, K_QUANTS),
+    "quads": ("llama", {"intermediate_size": 256}, {"steps": [{"scheme": "IQ3_S"}]}),
     "leaves": ("llama", {"intermediate_size": 256}, schemes(*LEAVES)),
     "shifts_and_signs": ("llama", {}, schemes("RF8", "BCQ2", "BCQ3", "BCQ4")),
     "nodes": ("llama", {}, NODES),

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from typing import ClassVar
 
 import torch
 from pydantic import Field
@@ -42,7 +43,12 @@ class Grid(InGroups):
 
     A group's levels are set by a few numbers, `params`, such as a scale. Methods pass groups as
     [columns, rows], so that one column is contiguous, and params as [count, rows].
+
+    Attributes:
+        span: How many adjacent columns are coded together. `encode` then takes whole spans.
     """
+
+    span: ClassVar[int] = 1
 
     @abstractmethod
     def fit(self, group: torch.Tensor, stretch: float, frame: torch.Tensor) -> torch.Tensor:
@@ -62,6 +68,12 @@ class Grid(InGroups):
 
     def round(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
         return self.levels(self.encode(values, params), params)
+
+    def encode_span(
+        self, values: torch.Tensor, params: torch.Tensor, whitening: torch.Tensor
+    ) -> torch.Tensor:
+        """The codes for one span [span, rows] whose errors are least after `whitening` @ them."""
+        return self.encode(values, params)
 
     def frame(self, weight: torch.Tensor) -> torch.Tensor:
         """A scale that several groups share, broadcastable to [rows, groups]. `fit` gets it."""

@@ -1,7 +1,7 @@
 """llama.cpp's K-quants and IQ4_XS: groups with integer scales, under an FP16 unit for 256 columns.
 
 Each such block has a header of bytes. The sizes are GGUF's, but codes and scales are our plain
-streams of bits. A type is one entry of the table that ends this file.
+streams of bits. A type is one of the short classes that end this file.
 """
 
 from abc import abstractmethod
@@ -42,6 +42,11 @@ class KQuant(Grid):
         return BLOCK // self.group_size
 
     @property
+    def field_columns(self) -> int:
+        """The columns for which a header has one field of `scale_bits`."""
+        return self.group_size
+
+    @property
     def input_noise(self) -> float:
         """The error of llama.cpp's INT8 inputs, one scale a block, over that of the codes.
 
@@ -52,7 +57,7 @@ class KQuant(Grid):
 
     @property
     def header_bytes(self) -> int:
-        return (2 + self.block_groups * self.scale_bits // 8) * (1 + self.has_offsets)
+        return (2 + BLOCK // self.field_columns * self.scale_bits // 8) * (1 + self.has_offsets)
 
     def specs(self) -> dict[str, TensorSpec]:
         headers = self.packed_spec(self.columns // BLOCK * self.header_bytes, 8)
@@ -60,7 +65,13 @@ class KQuant(Grid):
 
     def headers(self, tensors: Tensors) -> torch.Tensor:
         """The blocks' headers, as uint8 [blocks, header_bytes]."""
+        if tensors["scales"].is_floating_point():
+            return tensors["scales"].detach()[:, :-1].byte()
         return tensors["scales"].reshape(-1, self.header_bytes)
+
+    def with_factors(self, tensors: Tensors, factors: torch.Tensor) -> torch.Tensor:
+        """The scales as training has them: each header in floats, and then its block's factor."""
+        return torch.cat([self.headers(tensors).to(factors), factors[:, None]], 1)
 
     @abstractmethod
     def units(self, tensors: Tensors) -> torch.Tensor:
@@ -76,9 +87,9 @@ class KQuant(Grid):
 
     def steps(self, tensors: Tensors) -> torch.Tensor:
         """The groups' whole steps and any offsets, as FP32 [blocks, 1 or 2, block_groups]."""
-        if tensors["scales"].is_floating_point():  # In training, they come unpacked.
-            return tensors["scales"]
-        return self.fields(tensors) * self.units(tensors).float()[..., None]
+        steps = self.fields(tensors) * self.units(tensors).float()[..., None]
+        scales = tensors["scales"]
+        return steps * scales[:, -1, None, None] if scales.is_floating_point() else steps
 
     def rescaled(self, tensors: Tensors, factors: torch.Tensor) -> torch.Tensor:
         """The headers, with each block's weights multiplied by its one of `factors` [blocks]."""
@@ -299,6 +310,3 @@ class IQ4XS(SignedKQuant):
 
     def round(self, values: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
         return nearest_non_linear(values / params[0]).mul_(params[0])
-
-
-K_QUANTS: tuple[type[KQuant], ...] = (Q2K, Q3K, Q4K, Q5K, Q6K, IQ4XS)

@@ -87,6 +87,14 @@ MIXES: dict[str, Mix] = {
         }
     ),
     "Q3_K_L": _by_role(lambda at: dict.fromkeys(("value", "output", "down"), "Q5_K"), None),
+    "IQ3_S": _by_role(lambda at: {"value": "Q4_K" if at.shared_heads else None}),
+    "IQ3_M": _by_role(
+        lambda at: {
+            "value": "Q4_K",
+            "output": "Q4_K",
+            "down": "Q4_K" if at.in_first(8) or (at.experts == 8 and at.takes_more_bits) else None,
+        }
+    ),
     "IQ4_XS": _by_role(lambda at: {"value": "Q5_K" if at.shared_heads else None}),
     "Q4_K_S": _by_role(
         lambda at: {

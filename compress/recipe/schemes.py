@@ -31,6 +31,7 @@ PER_CHANNEL = -1  # As a group size: one group for each row.
 FALLBACKS = {
     "Q2_K": "Q4_0",
     "Q3_K": "Q4_0",
+    "IQ3_S": "IQ4_NL",
     "Q4_K": "Q5_0",
     "Q5_K": "Q5_0",
     "Q6_K": "Q8_0",
@@ -167,21 +168,24 @@ def _gguf_schemes() -> Iterator[Scheme]:
     yield from plain.values()
     for kind in K_QUANTS:
         name = kind.kind.upper()
-        codes = "IQ4_NL's levels" if name == "IQ4_XS" else f"INT{kind.bits}"
         fields = f"{kind.scale_bits}-bit scales{' and offsets' if kind.has_offsets else ''}"
+        codes = {
+            "IQ4_XS": f"IQ4_NL's levels with {fields}",
+            "IQ3_S": "a codebook of four weights at a time, with 4-bit scales",
+        }.get(name, f"INT{kind.bits} with {fields}")
         scheme = gguf(
             name,
             partial(_k_quant, kind, plain[FALLBACKS[name]].build),
-            f"GGUF: {codes} with {fields}{'; some matrices wider' if name in MIXES else ''}",
+            f"GGUF: {codes}{'; some matrices wider' if name in MIXES else ''}",
             group_size=kind.model_fields["group_size"].default,
             embedding_bits=6,
             mix=MIXES.get(name),
         )
         yield scheme
         for size, word in {"S": "small", "M": "medium", "L": "large"}.items():
-            if mix := MIXES.get(f"{name}_{size}"):
+            if (mixed := f"{name.removesuffix('_S')}_{size}") in MIXES and mixed != name:
                 summary = f"GGUF: llama.cpp's {word} mix of {name} and wider types"
-                yield replace(scheme, name=f"{name}_{size}", summary=summary, mix=mix)
+                yield replace(scheme, name=mixed, summary=summary, mix=MIXES[mixed])
     summary = "GGUF: MXFP4 for experts, and Q8_0 for the rest"
     yield replace(plain["Q8_0"], name="MXFP4_MOE", summary=summary, mix=MIXES["MXFP4_MOE"])
 

@@ -118,8 +118,7 @@ class Tunable(nn.Module):
             codes = (latent.round() if is_rounded else latent).clamp(0, 2**grid.bits - 1)
             tensors[name] = latent + (codes - latent).detach()
         for name, leaf in self._blocked.items():
-            steps = leaf.steps({"scales": self._tensors[name]})
-            tensors[name] = steps * tensors[name][:, None, None]
+            tensors[name] = leaf.with_factors({"scales": self._tensors[name]}, tensors[name])
         return tensors
 
     def _decoded(self, tensors: Tensors) -> torch.Tensor:

@@ -25,7 +25,7 @@ def sweep(problem: Problem, grid: Grid, *, scale_search: bool = True) -> Weight:
         grid: The format to round to.
         scale_search: Whether each group tries several ranges, or just covers its values.
     """
-    groups = _visiting_order(problem.importance(), grid.group_size)
+    groups = _visiting_order(problem.importance(), grid.group_size, grid.span)
     order = torch.cat([columns for _, columns in groups])
     flipped = problem.factor(order.flip(0))
     count = len(order)
@@ -60,9 +60,11 @@ def sweep(problem: Problem, grid: Grid, *, scale_search: bool = True) -> Weight:
     return Weight(grid, grid.pack(codes[order.argsort()].T, by_group))
 
 
-def _visiting_order(importance: torch.Tensor, width: int) -> list[tuple[int, torch.Tensor]]:
-    """Groups by falling importance, and likewise each one's columns, so groups stay contiguous."""
-    runs = importance.split(width)
+def _visiting_order(
+    importance: torch.Tensor, width: int, span: int
+) -> list[tuple[int, torch.Tensor]]:
+    """Groups by falling importance, and likewise each one's spans, so both stay contiguous."""
+    runs = importance.view(-1, span).amax(1).repeat_interleave(span).split(width)
     peaks = torch.stack([run.max() for run in runs])
     return [
         (index, index * width + runs[index].argsort(descending=True, stable=True))
@@ -78,10 +80,30 @@ def _round_with_feedback(
     All candidates [count, n, rows] are swept, and each row keeps the one whose error
     came out least. Feedback moves the values, so no search beforehand could know which that is.
     """
+    if grid.span > 1:
+        return _round_spans(grid, targets, candidates, u)
     feedback, weights = (u / u.diagonal()[:, None]).T.contiguous(), u.diagonal() ** -2
     given = grid, targets, candidates, weights, feedback
     params, errors = best_candidates(*given) or _side_by_side(*given)
     return grid.encode(targets.addmm(feedback, errors, alpha=-1), params), params
+
+
+def _round_spans(
+    grid: Grid, targets: torch.Tensor, candidates: torch.Tensor, u: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same for columns that are coded together, whose feedback is within the search."""
+    wanted, params = targets.repeat(1, candidates.shape[1]), candidates.flatten(1)
+    codes, costs = torch.empty_like(wanted), torch.zeros_like(wanted[0])
+    for start in range(0, len(targets), grid.span):
+        span, later = slice(start, start + grid.span), slice(start + grid.span, None)
+        whitening = u[span, span].inverse().T
+        codes[span] = grid.encode_span(wanted[span], params, whitening)
+        errors = whitening @ (wanted[span] - grid.levels(codes[span], params))
+        wanted[later].addmm_(u[span, later].T, errors, alpha=-1)
+        costs += errors.square_().sum(0)
+    shape = candidates.shape[1:]
+    codes, params = cheapest(costs.view(shape), codes.unflatten(1, shape), candidates)
+    return codes, params
 
 
 def _side_by_side(

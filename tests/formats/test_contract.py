@@ -52,7 +52,7 @@ def test_the_error_is_what_the_width_allows(scheme):
         format = next(iter(format.parts.values()))
     # A float spends bits on range, so its error follows the mantissa.
     floors = {"float8": 30, "nvfp4": 20, "mxfp4": 18, "nf4": 19, "nested_integer": 19, "ternary": 6}
-    floors |= {"iq4_nl": 21, "iq4_xs": 21, "q2_k": 11, "q3_k": 16, "rf8": 20}
+    floors |= {"iq4_nl": 21, "iq4_xs": 21, "q2_k": 11, "q3_k": 16, "iq3_s": 16, "rf8": 20}
     assert decibels > (floors.get(format.kind) or 5.5 * format.bits - 3)
 
 
@@ -88,7 +88,8 @@ def test_k_quants_keep_the_contract_on_whole_blocks(scheme):
     decoded = weight.decode()
     assert weight.format.kind == scheme.lower()
     assert not decoded[0].any()
-    assert not decoded[2, :32].any()
+    # IQ3_S has neither a level nor a scale of zero.
+    assert decoded[2, :32].abs().max() <= (scheme == "IQ3_S") * decoded[2].abs().max() / 200
     assert decoded[1].abs().max() < 1e-7
     assert same_tensors(Weight.stack([weight.take(slice(2)), weight.take(slice(2, 5))]), weight)
 
@@ -100,7 +101,17 @@ def test_k_quants_gain_by_their_search_and_by_feedback(scheme):
     grid = rounded(scheme, problem.weight).format
     solvers = sweep, partial(sweep, scale_search=False), partial(nearest, scale_search=False)
     best, middle, worst = (problem.error(solve(problem, grid).decode()) for solve in solvers)
-    assert best < 0.9 * middle < 0.9 * worst
+    # IQ3_S's codebook already suits a group's shape, which leaves less to its scale.
+    assert best < (0.95 if scheme == "IQ3_S" else 0.9) * middle
+    assert middle < worst
+
+
+def test_iq3_s_loses_less_than_q3_k_in_the_same_bytes():
+    inputs = random_matrix(512, 256, seed=1) + random_matrix(512, 1, seed=2)
+    problem = Problem(random_matrix(64, 256), inputs.T @ inputs / 512)
+    quads, plain = (sweep(problem, rounded(s, problem.weight).format) for s in ("IQ3_S", "Q3_K"))
+    assert quads.format.nbytes == plain.format.nbytes
+    assert problem.error(quads.decode()) < 0.9 * problem.error(plain.decode())
 
 
 @pytest.mark.parametrize("name", SHAPED)

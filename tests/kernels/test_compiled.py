@@ -19,6 +19,7 @@ ON_EVERY_GPU = [
 # One case for each other decoder, kernel and shape of launch.
 ON_ONE_GPU = [
     "(W4A16|W8A16|NF4|TERNARY|Q4_K|Q3_K|IQ4_XS|outliers|2:4|stack|lossless|bitmap W5|stacked) at 1",
+    "IQ3_S at 1",
     "rotated inputs at 1|W3A16_ASYM at 16|CODEBOOK3 at 32|W4A16 at (64|2048)|ragged trellis 3",
     "sweep of W4A16|search of 4 bits|.* cache",
 ]

@@ -45,6 +45,11 @@ def test_quantization_methods_follow_pruning(method, tmp_path):
     assert tiny.relative_error(found, expected) < tiny.relative_error(expected, tiny.logits(model))
 
 
+def test_a_scheme_that_codes_weights_together_cannot_follow_pruning(out):
+    with pytest.raises(compress.CompressError, match="IQ3_S can't follow pruning"):
+        run(tiny.model(intermediate_size=512), out, prune="2:4", scheme="IQ3_S")
+
+
 def test_heads_width_and_depth_give_legal_shapes_that_run_natively(out, tmp_path):
     specs = ["heads:0.25", "width:0.1", "depth:0.25"]
     run(tiny.model(**GROUPED), out, prune=specs)

@@ -32,6 +32,8 @@ def chosen(mix, end, kv_heads=8, experts=0, attending=BLOCKS):
         ("Q2_K", "v_proj", {"kv_heads": 4}, "3" * 16),
         ("Q2_K", "v_proj", {"kv_heads": 2}, "4" * 16),
         ("IQ4_XS", "v_proj", {"kv_heads": 2}, "5" * 16),
+        ("IQ3_S", "v_proj", {"kv_heads": 2}, "4" * 16),
+        ("IQ3_M", "down_proj", {}, "44" + "." * 14),
         ("Q3_K_S", "k_proj", {"experts": 8}, "8" * 16),
         ("MXFP4_MOE", "up.0", {"experts": 4}, "4" * 16),
         ("MXFP4_MOE", "q_proj", {"experts": 4}, "." * 16),

@@ -34,7 +34,7 @@ def test_training_lowers_the_loss_of_the_reloaded_model(source, tmp_path, steps,
     assert best < plain
 
 
-@pytest.mark.parametrize("scheme", ["Q2_K", "Q3_K"])
+@pytest.mark.parametrize("scheme", ["Q2_K", "Q3_K", "IQ3_S"])
 def test_a_k_types_units_are_trained_and_its_integers_are_not(scheme, tmp_path):
     source = tiny.save(tmp_path / "wide", tiny.model(intermediate_size=256))
     steps = [{"scheme": scheme, "method": "rtn", "targets": "down_proj"}]

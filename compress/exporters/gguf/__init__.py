@@ -29,7 +29,19 @@ from compress.util.files import write_json
 
 MODELFILE = "Modelfile"
 # The schemes that are one type each, and no mix.
-TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q4_0", "IQ4_NL", "Q5_K", "Q5_0", "Q6_K", "Q8_0")
+TYPES = (
+    "Q2_K",
+    "Q3_K",
+    "IQ3_S",
+    "IQ4_XS",
+    "Q4_K",
+    "Q4_0",
+    "IQ4_NL",
+    "Q5_K",
+    "Q5_0",
+    "Q6_K",
+    "Q8_0",
+)
 SETTINGS_BYTES = 4096  # More than all settings take, apart from the tokenizer's.
 
 

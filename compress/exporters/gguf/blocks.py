@@ -7,6 +7,7 @@ import torch
 from compress.formats import Dense, Format, Integer, KQuant, Mxfp4, NonLinear, Weight
 from compress.formats.bits import pack_bits, unpack_bits
 from compress.formats.k_quants import BLOCK
+from compress.formats.quads import IQ3S
 
 FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
@@ -29,7 +30,12 @@ def to_blocks(weight: Weight) -> torch.Tensor:
     if isinstance(format, Dense):
         return tensors["values"].contiguous().view(torch.uint8)
     codes = unpack_bits(tensors["codes"], getattr(format, "bits", 4), format.columns)
-    if isinstance(format, KQuant):
+    if isinstance(format, IQ3S):
+        lows, signs = pack_bits(codes & 3, 2), pack_bits(codes >> 2, 1)
+        ninths = pack_bits(format.ninth_bits(tensors), 1)
+        scales = pack_bits(format.fields(tensors)[:, 0] >> 1, 4)
+        parts, width = [format.units(tensors).view(torch.uint8), lows, ninths, signs, scales], BLOCK
+    elif isinstance(format, KQuant):
         units, fields = format.units(tensors), format.fields(tensors)
         small = fields.view(torch.uint8).flatten(1)
         parts, width = K_BLOCKS[format.kind](codes, units.view(torch.uint8), small), BLOCK

@@ -22,6 +22,7 @@ from compress.formats import (
 )
 from compress.formats.bits import pack_bits, unpack_bits
 from compress.formats.k_quants import BLOCK, IQ4XS
+from compress.formats.quads import IQ3S, quad_codebook
 from compress.kernels.cpu.extension import NativeKernel, allocate, native
 
 # Activations are rounded to 8 bits in runs of up to 128, or of a K-quant's 256. They get 16 where
@@ -49,7 +50,9 @@ CODINGS: dict[type[InGroups], Coding] = {
     Trellis: Coding("trellis"),
     Nvfp4: Coding("fp4", "e4m3", "global_scale"),
     Mxfp4: Coding("fp4", "e8m0"),
-    **{format: Coding("non_linear" if format is IQ4XS else "even") for format in K_QUANTS},
+    **dict.fromkeys(K_QUANTS, Coding()),
+    IQ4XS: Coding("non_linear"),
+    IQ3S: Coding("quads"),
 }
 
 
@@ -84,8 +87,10 @@ class IntegerKernel(NativeKernel):
 
     def _code(self) -> Any:
         format, levels = self.format, native.Levels[CODINGS[type(self.format)].levels]
+        if isinstance(format, IQ3S):
+            native.set_quad_codebook(quad_codebook(torch.device("cpu")).numpy())
         if isinstance(format, KQuant):
-            groups = format.group_size, format.scale_bits, format.has_offsets
+            groups = format.field_columns, format.scale_bits, format.has_offsets
             return native.Code(self._bits, levels, *groups)
         return native.Code(self._bits, levels, 0, 0, False)
 

@@ -60,7 +60,7 @@ def _levels(grid: Grid, params: torch.Tensor) -> _Levels | None:
     if type(grid) in (NormalFloat, NonLinear, IQ4XS):
         table = np.array(getattr(grid, "table", NonLinear.table), np.float32)
         return _Levels(torch.zeros_like(params[0]), table)
-    if not (isinstance(grid, KQuant) and type(grid) in K_QUANTS):
+    if not (isinstance(grid, KQuant) and type(grid) in K_QUANTS and grid.span == 1):
         return None
     if grid.has_offsets:
         return _Levels(params[1], highest=(1 << grid.bits) - 1)

@@ -116,6 +116,8 @@ def levels(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr, DTYPE: tl.c
             tile = _halves(moved).to(HALF, bitcast=True) * bias
         elif C.kind == "nf4" or C.kind == "iq4_nl" or C.kind == "iq4_xs":
             tile = _look_up(tl.load(extra + tl.arange(0, 16)).to(DTYPE), _halves(pairs))
+        elif C.kind == "iq3_s":
+            tile = _signed_entries(leaf, row, first, pairs, COLUMNS)
         elif C.kind == "trellis":
             words = codes + row * (SPAN * C.bits // 32)
             turns = _trellis_turns(words, first, 4 if C.bits >= 4 else 2)
@@ -144,6 +146,19 @@ def levels(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr, DTYPE: tl.c
 def _look_up(table, indices):
     """Returns table[indices]. A load would pass a whole tile of pointers through shared memory."""
     return tl.reshape(tl.gather(table, tl.ravel(indices), 0), indices.shape)
+
+
+@triton.jit
+def _signed_entries(leaf, row, first, pairs, COLUMNS: tl.constexpr):
+    """Returns a tile of IQ3_S's levels."""
+    _, headers, _, codebook, _, _ = leaf
+    low, high = tl.split(tl.reshape(pairs & 3 | pairs >> 14 & 12, (row.shape[0], TILE // 4, 2)))
+    quad = first % 256 // 4 + tl.arange(0, TILE // 4)[None, :]
+    header = headers + (row * (COLUMNS // 256) + first // 256) * 14
+    ninth = fields(header, quad // 4 * 6 + quad % 4, quad >= 0, 1)
+    entries = _look_up(tl.load(codebook + tl.arange(0, 512)), low | high << 4 | ninth << 8)
+    sizes = _spread(entries) >> tl.arange(0, TILE)[None, :] % 4 * 8 & 15
+    return tl.where(_halves(pairs) & 4 != 0, -sizes, sizes)
 
 
 @triton.jit
@@ -228,11 +243,16 @@ def group_scales(leaf, row, first, COLUMNS: tl.constexpr, C: tl.constexpr):
 def _k_quant_part(headers, row, group, COLUMNS: tl.constexpr, C: tl.constexpr, PART: tl.constexpr):
     """Returns the groups' whole steps, or for PART 1 their offsets."""
     GROUPS: tl.constexpr = 256 // C.group
-    BYTES: tl.constexpr = (2 + GROUPS * C.scale_bits // 8) * (2 if C.has_offsets else 1)
+    FIELDS: tl.constexpr = 16 if C.kind == "iq3_s" else GROUPS
+    BYTES: tl.constexpr = (2 + FIELDS * C.scale_bits // 8) * (2 if C.has_offsets else 1)
     header = headers + (row * (COLUMNS // 256) + group // GROUPS) * BYTES
     if C.has_offsets:
         unit = header + 2 * PART
         field = fields(header + 4, GROUPS * PART + group % GROUPS, group >= 0, C.scale_bits)
+    elif C.kind == "iq3_s":
+        unit = header + (BYTES - 2)
+        low = fields(header, group % GROUPS * 6 + 2, group >= 0, 2)
+        field = fields(header, group % GROUPS * 6 + 5, group >= 0, 2) * 8 + low * 2 + 1
     else:
         unit = header + (BYTES - 2)
         field = fields(header, group % GROUPS, group >= 0, C.scale_bits)

@@ -27,6 +27,7 @@ from compress.formats import (
 from compress.formats.bits import pack_bits, unpack_bits
 from compress.formats.k_quants import IQ4XS
 from compress.formats.normal_float import level_table
+from compress.formats.quads import IQ3S, quad_codebook
 from compress.formats.trellis import trellis_levels
 
 TILE_COLUMNS = 128
@@ -108,6 +109,8 @@ def operands(format: Format, held: Tensors) -> tuple[torch.Tensor, ...]:
         extra = level_table(codes.device, format.table)
     elif isinstance(format, IQ4XS):
         extra = level_table(codes.device, NonLinear.table)
+    elif isinstance(format, IQ3S):
+        extra = quad_codebook(codes.device).view(torch.int32)
     elif isinstance(format, Trellis):
         extra = trellis_levels(format.bits, codes.device)
     return codes, held.get("scales", codes), held.get("zeros", codes), extra

@@ -186,6 +186,11 @@ def _check_can_follow(step: Quantize, is_pruned: bool, is_decomposed: bool) -> N
         reason = "reorders the input channels"
     elif is_pruned and step.solver.adapt and not isinstance(layout.leaf, Grid):
         reason = "codes neighbouring weights together"
+    elif is_pruned and isinstance(layout.leaf, Grid) and layout.leaf.span > 1:
+        raise CompressError(
+            f"{step.scheme} can't follow pruning, as it codes neighbouring weights together: "
+            "use another scheme"
+        )
     if reason:
         earlier = "pruning" if is_pruned else "decomposition"
         raise CompressError(f"{step.method} can't follow {earlier}, as it {reason}: use another")

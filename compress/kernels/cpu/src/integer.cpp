@@ -51,8 +51,21 @@ float level_of(int code, int& state) {
 
 template <Code C>
 int field_at(const uint8_t* fields, int index, int lane) {
-  const uint8_t field = read_fields<C, uint32_t>(fields, index / 4, lane) >> index % 4 * 8;
+  const uint32_t four = read_fields<C, uint32_t>(fields, index / 4, lane);
+  const uint8_t field = (C.levels == Levels::quads ? odd_scales(four) : four) >> index % 4 * 8;
   return C.has_offsets ? field : int8_t(field << (8 - C.field_bits)) >> (8 - C.field_bits);
+}
+
+// The codes of the quad that has a segment's `column`. For IQ3_S, its levels.
+template <Code C>
+uint32_t quad_at(const uint8_t* chunks, const uint8_t* fields, int column, int lane) {
+  const int chunk = column / kChunkColumns, quad = column / 4 % 4;
+  const auto codes = read_quad<C.bits, uint32_t>(chunks + chunk * 128 * C.bits, quad, lane);
+  if constexpr (C.levels == Levels::quads) {
+    const uint32_t field = read_fields<C, uint32_t>(fields, chunk / 4, lane) >> chunk % 4 * 8;
+    return with_signs(quad_codebook[entry_of(codes, field, quad)], codes);
+  }
+  return codes;
 }
 
 }  // namespace
@@ -102,18 +115,18 @@ void IntegerLinear::decode_row(int64_t row, float* values) const {
       const float unit = kIsTable ? 1 : scale_at(layout.scale_type, header, lane) * factor_of(row);
       const int shift = layout.symmetric ? 0 : C.zero() - second[lane];
       const int64_t first = segment * layout.segment;
+      const uint8_t* fields = header + layout.fields_offset();
       int states[4] = {};
       float scale = unit, offset = 0;
       for (int i = 0, count = smaller(layout.segment, columns - first); i < count; ++i) {
         if constexpr (C.group)
-          if (const uint8_t* fields = header + layout.fields_offset(); i % C.group == 0) {
+          if (i % C.group == 0) {
             scale = unit * field_at<C>(fields, i / C.group, lane);
             if (C.has_offsets)
               offset = scale_at(layout.scale_type, second, lane) *
                        field_at<C>(fields, (kBlockColumns + i) / C.group, lane);
           }
-        const uint8_t* chunk = header + header_bytes + i / 16 * 128 * C.bits;
-        const int code = read_quad<C.bits, uint32_t>(chunk, i / 4 % 4, lane) >> i % 4 * 8 & 0xFF;
+        const int code = quad_at<C>(header + header_bytes, fields, i, lane) >> i % 4 * 8 & 0xFF;
         values[first + i] = kIsTable ? from_half(load<uint16_t>(table + 2 * code))
                                      : scale * (level_of<C>(code, states[i % 4]) + shift) - offset;
       }

@@ -16,6 +16,7 @@
 //
 // A K-quant's segment is its block of 256 columns. Its scales are the block's units. After them
 // come the units of any offsets, and then the groups' fields, in chunks as if they were codes.
+// IQ3_S is held as Q3_K is. formats/quads.py says what its codes and fields mean.
 //
 // A codebook has no scales. Its panel begins with the rows' tables in FP16, and then again in
 // signed bytes, of which each row has its own unit. Those of four rows are cut into parts of 16
@@ -35,7 +36,11 @@ constexpr int kBlockTokens = 96;
 enum class ScaleType { float16, uint8, e4m3, e8m0, none };
 
 // What a code stands for.
-enum class Levels { even, fp4, non_linear, normal_float, trellis, by_row };
+enum class Levels { even, fp4, non_linear, normal_float, trellis, by_row, quads };
+
+// The magnitudes of each of IQ3_S's quads, one to a byte. Python sets them.
+constexpr int kQuadEntries = 512;
+inline uint32_t quad_codebook[kQuadEntries];
 
 constexpr float kNormalFloats[16] = {
     -1.0f,      -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.09105004f, 0,
@@ -74,6 +79,7 @@ struct Code {
   ALWAYS_INLINE constexpr const LevelTable& table() const { return kLevelTables[int(levels) - 1]; }
   ALWAYS_INLINE constexpr int zero() const {
     if (levels == Levels::even) return has_offsets ? 0 : 1 << (bits - 1);
+    if (levels == Levels::quads) return 16;
     return has_table() ? table().zero : levels == Levels::trellis ? kTrellisZero : 128;
   }
   // How far a level can be from the zero.
@@ -96,6 +102,7 @@ constexpr Code kCodes[] = {
     {5, Levels::even, 32, 6, true},  // Q5_K
     {6, Levels::even, 16, 8},        // Q6_K
     {4, Levels::non_linear, 32, 6},  // IQ4_XS
+    {3, Levels::quads, 16, 6},       // IQ3_S
 };
 constexpr int kCodeCount = sizeof kCodes / sizeof(Code);
 
@@ -206,6 +213,26 @@ template <Code C, class Vector>
 ALWAYS_INLINE Vector read_fields(const uint8_t* fields, int quad, int row) {
   constexpr int kBits = C.held_field_bits();
   return read_quad<kBits, Vector>(fields + quad / 4 * 128 * kBits, quad % 4, row);
+}
+
+// IQ3_S: a quad's entry, from its codes and its chunk's field.
+template <class Vector>
+ALWAYS_INLINE Vector entry_of(Vector codes, Vector field, int quad) {
+  return (codes & 0x03030303u) * 0x01041040u >> 24 | field << (8 - quad) & 256;
+}
+
+// Its levels plus 16, from its entry's odd magnitudes: 16 + m is m ^ 16, and 16 - m is m ^ 14.
+template <class Vector>
+ALWAYS_INLINE Vector with_signs(Vector magnitudes, Vector codes) {
+  const Vector fours = codes & 0x04040404u;
+  return magnitudes ^ 0x10101010u ^ ((fours << 3) - (fours >> 1));
+}
+
+// The odd scales of four chunks, one to a byte, from their fields.
+template <class Vector>
+ALWAYS_INLINE Vector odd_scales(Vector fields) {
+  const Vector odd = (fields >> 3 & 0x00060006u) | (fields >> 9 & 0x00180018u) | 0x00010001u;
+  return odd | odd << 8;
 }
 
 // Calls body.template operator()<Code>() with the layout's code.

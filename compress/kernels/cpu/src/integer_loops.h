@@ -31,6 +31,7 @@ struct RowScales {
   float scales[kPanelRows], offset_units[kPanelRows];
   int32_t factors[kBlockColumns / 16][kPanelRows];  // Each group's integer scale.
   int32_t offsets[kBlockColumns / 32][kPanelRows];  // Pairs of groups', as in write_terms.
+  uint32_t fields[kBlockColumns / 16][kPanelRows];  // IQ3_S's, by chunk.
 };
 
 // One segment of one panel.
@@ -40,7 +41,7 @@ struct Segment {
   const uint8_t* zeros;  // Null if all rows share `zero`.
   int zero, chunks, width;
   const RowScales* groups = nullptr;  // For a K-quant.
-  const uint8_t* tables = nullptr;    // For a codebook.
+  const uint8_t* tables = nullptr;    // For a codebook, or else RowScales::fields.
   const uint8_t* ahead = nullptr;     // What to prefetch while the first codes are read.
 };
 
@@ -66,6 +67,7 @@ struct Ahead {
 // For a trellis: the low bits of the codes in the four quads before, by their place in a chunk.
 struct Path {
   Words low_bits[4] = {};
+  int quads = 0;  // For IQ3_S: how many have been read.
 };
 
 template <int Bits>
@@ -95,6 +97,13 @@ ALWAYS_INLINE Words look_up_by_row(const uint8_t* tables, Words codes) {
   return levels;
 }
 
+ALWAYS_INLINE Words look_up_quads(Words codes, int quad, const uint8_t* fields) {
+  uint32_t entries[kLanes];
+  store(entries, entry_of(codes, load<Words>(fields), quad));
+  asm("" : "+m"(entries));  // Or each is taken out of its register, which is slower.
+  return with_signs(gather(quad_codebook, entries), codes);
+}
+
 // A segment's quads must be read in order, with a new Path.
 template <Code C>
 ALWAYS_INLINE Words read_levels(const uint8_t* chunk, int quad, int row, Path& path,
@@ -104,6 +113,8 @@ ALWAYS_INLINE Words read_levels(const uint8_t* chunk, int quad, int row, Path& p
     return follow_path<C.bits>(codes, quad, path);
   else if constexpr (C.levels == Levels::by_row)
     return look_up_by_row<C.bits>(tables + 4 * row, codes) ^ (kMovesSigns ? 0 : 0x80808080u);
+  else if constexpr (C.levels == Levels::quads)
+    return look_up_quads(codes, quad, tables + 4 * (path.quads++ / 4 * kPanelRows + row));
   else if constexpr (C.has_table())
     return look_up_bytes(dot_of(C).is_signed ? C.table().signed_bytes : C.table().plus_zero, codes);
   return codes;
@@ -308,10 +319,16 @@ ALWAYS_INLINE void read_groups(const uint8_t* header, RowScales& out) {
   const uint8_t* fields = header + 2 * kPanelRows * (1 + C.has_offsets);
   ROLLED for (int row = 0; row < kPanelRows; row += kLanes) {
     UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      const Words scales = read_fields<C, Words>(fields, quad, row);
+      constexpr bool kIsQuads = C.levels == Levels::quads;
+      Words scales = read_fields<C, Words>(fields, quad, row);
+      if constexpr (kIsQuads) {
+        UNROLL for (int byte = 0; byte < 4; ++byte)
+          store(out.fields[4 * quad + byte] + row, scales >> 8 * byte);
+        scales = odd_scales(scales);
+      }
       UNROLL for (int byte = 0; byte < 4; ++byte)
         store(out.factors[4 * quad + byte] + row,
-              field_as_factor<dot_of(C), C.field_bits, !C.has_offsets>(scales, byte));
+              field_as_factor<dot_of(C), C.field_bits, !C.has_offsets && !kIsQuads>(scales, byte));
       if constexpr (C.has_offsets) {
         const Words offsets = read_fields<C, Words>(fields, kQuads + quad, row);
         store(out.offsets[2 * quad] + row, offsets & 0x00FF00FFu);
@@ -329,6 +346,7 @@ ALWAYS_INLINE void for_each_segment(const IntegerLayout layout, const uint8_t* h
   alignas(64) RowScales decoded;
   const int header_bytes = layout.header_bytes(), segment_bytes = layout.segment_bytes();
   const uint8_t* tables = header - (kPanelRows << C.bits) * (C.levels == Levels::by_row);
+  if (C.levels == Levels::quads) tables = reinterpret_cast<const uint8_t*>(decoded.fields);
   // A segment is read in several passes, so all of the next one must be on its way.
   const int lead = segment_bytes < 3072 ? 4096 : segment_bytes + 1024;
   for (int64_t index = 0, count = layout.segments(); index < count; ++index) {

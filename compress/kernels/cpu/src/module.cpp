@@ -198,7 +198,12 @@ NB_MODULE(_native, module) {
       .value("non_linear", Levels::non_linear)
       .value("normal_float", Levels::normal_float)
       .value("trellis", Levels::trellis)
-      .value("by_row", Levels::by_row);
+      .value("by_row", Levels::by_row)
+      .value("quads", Levels::quads);
+  module.def("set_quad_codebook", [](Array<const uint8_t, 2> entries) {
+    require(has_shape(entries, kQuadEntries, 4), "the codebook has the wrong shape");
+    memcpy(quad_codebook, entries.data(), sizeof quad_codebook);
+  });
   nb::class_<Code>(module, "Code")
       .def("__init__", [](Code* self, int bits, Levels levels, int group, int field_bits,
                           bool has_offsets) {
