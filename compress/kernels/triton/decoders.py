@@ -154,7 +154,7 @@ def _signed_entries(leaf, row, first, pairs, COLUMNS: tl.constexpr):
     _, headers, _, codebook, _, _ = leaf
     low, high = tl.split(tl.reshape(pairs & 3 | pairs >> 14 & 12, (row.shape[0], TILE // 4, 2)))
     quad = first % 256 // 4 + tl.arange(0, TILE // 4)[None, :]
-    header = headers + (row * (COLUMNS // 256) + first // 256) * 14
+    header = headers + (row * (COLUMNS // 256) + first // 256) * 14  # Q3_K's size.
     ninth = fields(header, quad // 4 * 6 + quad % 4, quad >= 0, 1)
     entries = _look_up(tl.load(codebook + tl.arange(0, 512)), low | high << 4 | ninth << 8)
     sizes = _spread(entries) >> tl.arange(0, TILE)[None, :] % 4 * 8 & 15

@@ -26,6 +26,10 @@ class Feeder:
     offset: float = 0.0  # A norm multiplies by its weight plus this.
     mixture: Stage | None = None  # The experts' first stage, if they and their routers read it.
 
+    @property
+    def routers(self) -> tuple[str, ...]:
+        return tuple((self.mixture and self.mixture.routers) or ())
+
     def fold(
         self, block: nn.Module, scales: torch.Tensor, dtype_of: Callable[[str], torch.dtype]
     ) -> torch.Tensor:

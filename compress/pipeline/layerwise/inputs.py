@@ -67,10 +67,9 @@ def prepare_inputs(
         if group.feeder:
             scales = group.feeder.fold(module, scales, dtype_of)
             folded |= dict.fromkeys(names, scales)
-            routers = (group.feeder.mixture and group.feeder.mixture.routers) or ()
-            for reader in (*members, *map(module.get_submodule, routers)):
+            for reader in (*members, *map(module.get_submodule, group.feeder.routers)):
                 scale_matrix(reader, 1 / scales)
-            changed |= as_stored(model, block, routers)
+            changed |= as_stored(model, block, group.feeder.routers)
             vectors = module.get_submodule(group.feeder.name).named_parameters(group.feeder.name)
             changed |= {f"{block}.{n}": p.to(dtype_of(n)) for n, p in vectors if p.ndim == 1}
         order = None

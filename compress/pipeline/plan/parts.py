@@ -149,7 +149,7 @@ def _groups(index: ModelIndex, block: str, assignment: Assignment) -> list[Proje
             readers.setdefault(feeders[unit], []).extend(plain[unit])
 
     def can_fold(feeder: Feeder) -> bool:
-        changed = feeder.name, *((feeder.mixture and feeder.mixture.routers) or ())
+        changed = feeder.name, *feeder.routers
         return (
             feeder.name not in fixed
             and index.ignored.isdisjoint(f"{block}.{name}" for name in changed)
