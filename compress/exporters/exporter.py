@@ -13,7 +13,7 @@ from compress.display import log
 from compress.errors import CompressError
 from compress.exporters.card import Usage
 from compress.exporters.experts import stacked_sets
-from compress.formats import Dense, Format
+from compress.formats import Activations, Dense, Format
 from compress.models.modules.resize import SHAPES
 from compress.models.source.model import Source
 from compress.models.source.tokenizer import find_tokenizer
@@ -46,6 +46,10 @@ class Exporter(ABC):
     @abstractmethod
     def holds(self, format: Format) -> bool:
         """Whether the engine has a type with this format's values."""
+
+    def engine_rounding(self, format: Format) -> Activations | None:
+        """How the engine quantizes such a weight's activations, where the weight does not ask."""
+        return None
 
     @abstractmethod
     def check_model(

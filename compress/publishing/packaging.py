@@ -40,7 +40,7 @@ class Packaging:
     def add(self, label: str, checkpoint: Path, scorer: Scorer) -> None:
         """Scores and exports a checkpoint, and then removes it."""
         exporter, record = self.exporter, self.folder.record
-        accuracy, record.scored = scorer.score(checkpoint, label)
+        accuracy, record.scored = scorer.score(checkpoint, label, exporter)
         trusted = scorer.original.subject.trust_remote_code
         reader = CheckpointReader(hub.Location(checkpoint), trusted)
         packed, origin = exporter.checked(reader), Origin.of(reader)

@@ -1,12 +1,14 @@
-"""Scoring a release's checkpoints as `compress eval` does. The original runs once for all."""
+"""Scoring a release's checkpoints as their engine runs them. The original runs once for all."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from compress.display import log
 from compress.errors import CompressError
@@ -18,6 +20,9 @@ from compress.eval.overlap import was_calibrated_on
 from compress.eval.records import versions
 from compress.eval.subjects import Subject, open_subject
 from compress.eval.text import ScoredText, read_text, text_written_by
+from compress.exporters.exporter import Exporter
+from compress.formats import Activations
+from compress.models.modules.packed import PackedProjection
 from compress.models.source.config import context_length
 from compress.models.source.model import Source
 from compress.publishing.record import Accuracy, Scored
@@ -60,11 +65,12 @@ class Scorer:
     text: ScoredText
     source: TextSource | None
 
-    def score(self, checkpoint: Path, label: str) -> tuple[Accuracy, Scored]:
+    def score(self, checkpoint: Path, label: str, exporter: Exporter) -> tuple[Accuracy, Scored]:
         original, windows = self.original, self.text.windows
         subject = open_subject(checkpoint, original.subject.trust_remote_code)
         with FastMatmuls():
             model = load_to_fit(subject, torch.float32, original.device)
+            round_as_the_engine(model, exporter)
             figures = measure_accuracy(original, model, windows, label)
         del model
         gc.collect()  # A loaded model refers to itself.
@@ -76,3 +82,15 @@ class Scorer:
         count, length = windows.shape
         scored = Scored(text=self.text.public_name, windows=count, window=length, is_seen=is_seen)
         return Accuracy.model_validate(figures), scored
+
+
+def round_as_the_engine(model: nn.Module, exporter: Exporter) -> None:
+    """Makes the model quantize the activations that the exporter's engine does."""
+
+    def rounded(rounding: Activations, _: nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
+        (x,) = args
+        return rounding.round(x.reshape(-1, x.shape[-1]), None).view(x.shape)
+
+    for module in (each for each in model.modules() if isinstance(each, PackedProjection)):
+        if rounding := exporter.engine_rounding(module.format):
+            module.register_forward_pre_hook(partial(rounded, rounding))

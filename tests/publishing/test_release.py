@@ -7,13 +7,27 @@ import tiny
 
 import compress
 from compress.exporters import EXPORTERS
-from compress.publishing.scoring import Scorer
+from compress.publishing.scoring import Scorer, round_as_the_engine
 from compress.publishing.variants import read_variants
 from compress.recipe import RunOptions
 
 
 def names_in(folder):
     return {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_gguf_files_score_has_llama_cpps_rounding_of_activations(family, out):
+    original = tiny.model(family, intermediate_size=256)
+    compress.run(original, out, scheme="Q6_K", effort="fast", tokenizer=tiny.tokenizer())
+
+    def logits(format):
+        model = compress.load(out, dtype="float32")
+        round_as_the_engine(model, EXPORTERS[format])
+        return tiny.logits(model)
+
+    assert logits("mlx").equal(tiny.logits(compress.load(out, dtype="float32")))
+    assert 1e-3 < tiny.relative_error(logits("gguf"), logits("mlx")) < 0.05
 
 
 def test_the_folder_is_ready_for_the_hub(cli, small, out, tmp_path):
@@ -32,7 +46,8 @@ def test_the_folder_is_ready_for_the_hub(cli, small, out, tmp_path):
 
     measured = compress.evaluate(out / low["path"], baseline=small, text=text, windows=2).models[0]
     assert low["accuracy"]["kl"] == pytest.approx(measured.kl, rel=0.02)
-    assert high["accuracy"]["kl"] < measured.kl / 50
+    # Half of Q8_0's loss is that of its activations, which have as many bits.
+    assert high["accuracy"]["kl"] < measured.kl / 25
     card = (out / "README.md").read_text()
     assert "license: mit" in card
     assert f"| {low['accuracy']['kl']:.3g} ± " in card
@@ -67,11 +82,11 @@ def test_a_large_file_is_split(small, out, quick):
 def test_it_resumes_and_grows_and_keeps_the_users_edits(small, out, quick, monkeypatch):
     score, scored = Scorer.score, []
 
-    def interrupted_once(self, checkpoint, label):
+    def interrupted_once(self, checkpoint, label, exporter):
         scored.append(label)
         if len(scored) == 2:
             raise KeyboardInterrupt
-        return score(self, checkpoint, label)
+        return score(self, checkpoint, label, exporter)
 
     monkeypatch.setattr(Scorer, "score", interrupted_once)
     with pytest.raises(KeyboardInterrupt):

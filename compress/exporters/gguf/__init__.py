@@ -20,7 +20,7 @@ from compress.exporters.gguf.layouts import pieces_of, reordered_columns, unquan
 from compress.exporters.gguf.model import DRAFT, FLAGS, GgufModel
 from compress.exporters.gguf.ollama import is_quotable
 from compress.exporters.gguf.vocabulary import vocabulary
-from compress.formats import Format, KQuant
+from compress.formats import Activations, Dense, Format, KQuant
 from compress.formats.k_quants import BLOCK
 from compress.models.source.model import Source
 from compress.recipe import Recipe
@@ -53,6 +53,12 @@ class Gguf(Exporter):
 
     def holds(self, format: Format) -> bool:
         return type_of(format) is not None
+
+    def engine_rounding(self, format: Format) -> Activations | None:
+        """On a CPU, llama.cpp takes INT8, with one scale for each of the weight's blocks."""
+        if isinstance(format, Dense):
+            return None
+        return Activations(type="int", group_size=BLOCK if isinstance(format, KQuant) else 32)
 
     def check_model(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
