@@ -20,6 +20,8 @@ from compress.solve.problem import DAMPING, Problem
 
 # As many made-up tokens of white noise as this, for each column, join the real ones.
 PRIOR = 4.0
+UNBIASED_PRIOR = 0.5  # This many leave the determinant of a sampled H about right.
+UNSEEN = 0.3  # Of the median: the energy that other text may have in any direction.
 
 
 class Statistics:
@@ -59,7 +61,7 @@ class Statistics:
         """The median of H's diagonal. Call it before `finish`."""
         return max(1e-20, float(self._moment.diagonal().median()) / max(self.tokens, 1))
 
-    def finish(self, identity: float = 0.0) -> None:
+    def finish(self, identity: float = 0.0, prior: float = PRIOR) -> None:
         """Turns the sums into the damped H, in place. `identity` adds to the median's factor."""
         if self._is_finished:  # Several groups may share it.
             return
@@ -73,10 +75,14 @@ class Statistics:
             self._notes.append("no calibration token reached it, so it was rounded without data")
         elif self.tokens < len(diagonal) or len(live) < len(diagonal):
             self._notes.append("the calibration inputs were singular, and damping filled the gaps")
-        identity += PRIOR * len(diagonal) / max(self.tokens, len(diagonal))
+        identity += prior * len(diagonal) / max(self.tokens, len(diagonal))
         diagonal += DAMPING * diagonal + (DAMPING + identity) * (live.median() if len(live) else 1)
         for sinks in filter(len, self._sinks):
             self._moment.addmm_(sinks.T, sinks)
+
+    def finish_for_prediction(self, identity: float = 0.0) -> None:
+        """With a solver's damping, the widest inputs would seem to lose twice what they do."""
+        self.finish(identity + UNSEEN, UNBIASED_PRIOR)
 
     def problem(self, weight: torch.Tensor, correction: float) -> Problem:
         """The problem for W [rows, columns], with α = `correction`."""

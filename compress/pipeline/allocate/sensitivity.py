@@ -32,7 +32,7 @@ from compress.solve.fisher import FisherSums
 from compress.solve.rows import gain_of_bands
 from compress.util.store import digest, open_cache
 
-REVISION = 5  # Of what is measured. Cached results of another are not used.
+REVISION = 6  # Of what is measured. Cached results of another are not used.
 LONGEST_SAMPLE = 1024
 TOKENS = {"cpu": 1 << 13, "cuda": 1 << 15}
 # Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
@@ -167,7 +167,7 @@ class Findings:
         if structure.tied and looked_up is not None:
             ratio = float(looked_up.sum() / word_weights.sum().clamp(min=1e-20))
             self._lookup_weight = ratio / inputs.median()
-        inputs.finish(identity=self._lookup_weight)
+        inputs.finish_for_prediction(identity=self._lookup_weight)
         name = structure.embedding if structure.tied else structure.head
         self.record(str(name), inputs.problem(matrix(structure.head), 0), word_weights, WORD_FLOOR)
 
@@ -282,7 +282,7 @@ class _Analysis:
             with naming_overflow(f"{prefix}.{unit[0]}"):
                 for name in unit:
                     statistics.emphasise(fishers[name].sinks)
-                statistics.finish()
+                statistics.finish_for_prediction()
                 for name in unit:
                     problem, fisher = statistics.problem(matrices[name], 0), fishers[name]
                     if fisher.matrix is not None:

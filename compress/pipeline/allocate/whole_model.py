@@ -80,7 +80,7 @@ class _Analysis:
             for units in rounds:
                 for unit, statistics in self._forward(units, advance).items():
                     with naming_overflow(unit[0]):
-                        statistics.finish()
+                        statistics.finish_for_prediction()
                         for name in unit:
                             problem = statistics.problem(self._matrix(name), correction=0)
                             self._findings.record(name, problem, self._rows(name), ROW_FLOOR)
