@@ -15,7 +15,8 @@ from compress.solve.problem import Problem
 from compress.solve.pull import Pull
 
 BANDS = 6
-# Of G's diagonal. It stands for all that the product of two factors misses.
+# Of G's diagonal, and twice over of its median. It stands for all that the product of two factors
+# misses, and for the noise of a few tokens a row.
 DAMPING = 0.4
 PREDICTIONS_DAMPING = 0.05  # With it, the predicted gains match those in a whole model's KL.
 
@@ -49,7 +50,7 @@ def _factored(
     """The order of the rows, and G's factor in the reverse of that."""
     damped = fisher.clone()
     diagonal = damped.diagonal()
-    diagonal += damping * diagonal + damping / 8 * diagonal[diagonal > 0].median()
+    diagonal += damping * diagonal + 2 * damping * diagonal[diagonal > 0].median()
     order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
     return order, Problem(weight.T, damped).factor(order.flip(0))
 
