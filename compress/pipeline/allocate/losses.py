@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 
 from compress.formats import Format, Grid, Transform, Trellis
+from compress.kernels.linalg import product
 from compress.pipeline.plan.treatment import Treatment
 from compress.prune.pattern import Pattern
 from compress.quant.trellis import trellis
@@ -42,7 +43,10 @@ class LossEstimator:
         marks = (torch.arange(count).to(parts) + 0.5) / count * parts.sum()
         self._sample = weight[torch.searchsorted(parts.cumsum(0), marks).clamp(max=len(weight) - 1)]
         self._whole = 0.5 * float(parts.sum())
+        # Many options differ only in their bits, and share these.
         self._errors: dict[Format, float] = {}
+        self._pruned: dict[Pattern, float] = {}
+        self._left: dict[int, float] = {}
 
     def loss(self, treatment: Treatment) -> float:
         assert treatment.quantize
@@ -76,20 +80,26 @@ class LossEstimator:
 
     def _pruning(self, pattern: Pattern) -> float:
         """An upper bound on the loss of pruning, since the kept values are refitted."""
-        losses = self._plain.weight.square() * self._plain.importance()
-        return 0.5 * float(self._plain.row_importance() @ (losses * ~pattern.mask(losses)).sum(1))
+        if pattern not in self._pruned:
+            losses = self._plain.weight.square() * self._plain.importance()
+            by_row = (losses * ~pattern.mask(losses)).sum(1)
+            self._pruned[pattern] = 0.5 * float(self._plain.row_importance() @ by_row)
+        return self._pruned[pattern]
 
     def _without(self, rank: int) -> float:
         """The size of what is left to round, once a correction has taken its part."""
-        left, weight = torch.linalg.qr(self._components[:, :rank]).Q, self._problem.weight
-        rest = weight.addmm(left, left.T @ weight, alpha=-1).square_()
-        return 0.5 * float(self._plain.row_importance() @ rest @ self._columns)
+        if rank not in self._left:
+            left, weight = torch.linalg.qr(self._components[:, :rank]).Q, self._problem.weight
+            rest = weight.addmm(left, left.T @ weight, alpha=-1).square_()
+            self._left[rank] = 0.5 * float(self._plain.row_importance() @ rest @ self._columns)
+        return self._left[rank]
 
     @cached_property
     def _components(self) -> torch.Tensor:
         """U Σ of the whitened weight, the largest first."""
-        whitened = self._plain.weight @ self._plain.factor()
+        whitened = product(self._plain.weight, self._plain.factor().T)
         if len(whitened) > whitened.shape[1]:
-            return whitened @ torch.linalg.eigh(whitened.T @ whitened).eigenvectors.flip(1)
-        energies, left = torch.linalg.eigh(whitened @ whitened.T)
+            right = torch.linalg.eigh(product(whitened.T, whitened.T)).eigenvectors.flip(1)
+            return product(whitened, right.T)
+        energies, left = torch.linalg.eigh(product(whitened, whitened))
         return (left * energies.clamp(min=0).sqrt()).flip(1)
