@@ -14,19 +14,23 @@ import json
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.metadata import version as release_of
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+import results
+import speeds
 import torch
+from results import Row
+from speeds import Pair, Speed
 from transformers import AutoModel, AutoProcessor, AutoTokenizer
 
 import compress
-from compress.display import Table
-from compress.kernels import cpu
 from compress.text.inputs import preprocessor, scoring_examples
 
 BATCH, LONGEST, TURNS = 32, 256, 3
+PEER = "ONNX Runtime"
+SMALL = {"group_size": 32, "embedding_bits": 4}  # As the peer has them at 4 bits.
 Batch = dict[str, torch.Tensor]
 
 
@@ -50,8 +54,10 @@ def in_batches(given: argparse.Namespace, rows: list[dict[str, Any]]) -> list[Ba
     ]
 
 
-def in_turns(runs: Mapping[str, Callable[[Any], Any]], inputs: list[Any]) -> dict[str, Any]:
-    """Each run's outputs, and the median of its seconds for all inputs."""
+def in_turns(
+    runs: Mapping[str, Callable[[Any], Any]], inputs: list[Any]
+) -> tuple[dict[str, list[Any]], dict[str, list[float]]]:
+    """Each run's outputs, and each turn's seconds for all inputs."""
     outputs: dict[str, list[Any]] = {}
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for run in runs.values():
@@ -61,34 +67,44 @@ def in_turns(runs: Mapping[str, Callable[[Any], Any]], inputs: list[Any]) -> dic
             started = time.perf_counter()
             outputs[name] = [run(each) for each in inputs]
             seconds[name].append(time.perf_counter() - started)
-    return {name: (outputs[name], median(seconds[name])) for name in runs}
+    return outputs, seconds
 
 
-def onnx(given: argparse.Namespace) -> Table:
-    rows = read_rows(given)
-    batches, runs, sizes = in_batches(given, rows), {}, {}
-    files = peer_files(given)
-    for scheme in given.schemes.split(","):
-        options = {"group_size": 32, "embedding_bits": 4} if scheme.startswith("W4") else {}
-        path = checkpoint(given, scheme, scheme=scheme, calib=given.calib, **options)
-        runs[f"Ours, {scheme}"] = partial(_states, AutoModel.from_pretrained(path))
-        sizes[f"Ours, {scheme}"] = compress.inspect(path).weight_bytes
-        files[f"Our {scheme} in ONNX Runtime"] = exported(path)
-    runs |= {name: session(file) for name, file in files.items()}
-    sizes |= {name: file.stat().st_size for name, file in files.items()}
+def onnx(given: argparse.Namespace) -> None:
+    """Each of ours, on our kernels and exported, is held against the peer's of as many bits."""
+    rows, name = read_rows(given), Path(given.model).name
+    batches, files, version = in_batches(given, rows), peer_files(given), release_of("onnxruntime")
+    original = AutoModel.from_pretrained(given.model)
 
     def pooled(states: list[torch.Tensor]) -> torch.Tensor:
         masks = (batch["attention_mask"][..., None] for batch in batches)
         return torch.cat([(x * mask).sum(1) for x, mask in zip(states, masks, strict=True)])
 
-    original = AutoModel.from_pretrained(given.model)
-    expected, cells = pooled([_states(original, batch) for batch in batches]), []
-    for name, (states, seconds) in in_turns(runs, batches).items():
-        cosine = torch.cosine_similarity(pooled(states).double(), expected).mean()
-        cells.append(
-            [name, f"{sizes[name] / 1e6:.1f}", f"{cosine:.5f}", f"{len(rows) / seconds:.1f}"]
-        )
-    return Table(["", "MB", "Pooled cosine", "Texts a second"], cells, title=given.model)
+    expected = pooled([_states(original, batch) for batch in batches])
+
+    def score(tool: str, flags: str, nbytes: int, states: list[torch.Tensor]) -> None:
+        loss = 1 - float(torch.cosine_similarity(pooled(states).double(), expected).mean())
+        row = Row("embedders", given.model, tool, flags, scoring=f"{{engine: {tool}}}")
+        row = row.measured(nbytes, loss, version=version if tool == PEER else None)
+        print(f"{tool}, {flags}: {row.megabytes} MB, and a pooled cosine of {1 - loss:.5f}")
+        if given.record:
+            results.record(row, given.record.with_name(results.RESULTS.name))
+
+    for scheme in given.schemes.split(","):
+        options, rival = (SMALL, "4 bits") if scheme.startswith("W4") else ({}, "INT8")
+        path = checkpoint(given, scheme, scheme=scheme, calib=given.calib, **options)
+        own, export = f"{name}, `{scheme}`", f"{name}, `{scheme}` in {PEER}"
+        runs = {own: partial(_states, AutoModel.from_pretrained(path))}
+        runs |= {export: session(exported(path)), rival: session(files[rival])}
+        outputs, seconds = in_turns(runs, batches)
+        flags = "".join(f" --{key.replace('_', '-')} {value}" for key, value in options.items())
+        nbytes = compress.inspect(path).weight_bytes
+        score(results.OURS, f"--scheme {scheme}{flags}", nbytes, outputs[own])
+        score(PEER, rival, files[rival].stat().st_size, outputs[rival])
+        for what in (own, export):
+            pairs = _rates(len(rows), seconds[what], seconds[rival])
+            names = "embedder-speed", what, f"{PEER}'s {rival}", "texts/s"
+            speeds.report([Speed.measured(*names, pairs, version)], given.record)
 
 
 def _states(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
@@ -124,7 +140,7 @@ def peer_files(given: argparse.Namespace) -> dict[str, Path]:
         quantizer = MatMulNBitsQuantizer(str(plain), block_size=32, is_symmetric=True, **types)
         quantizer.process()
         quantizer.model.save_model_to_file(str(int4))
-    return {"ONNX Runtime's INT8": int8, "ONNX Runtime's 4 bits": int4}
+    return {"INT8": int8, "4 bits": int4}
 
 
 def _trace(given: argparse.Namespace, path: Path) -> None:
@@ -158,7 +174,7 @@ def session(file: Path) -> Callable[[Batch], torch.Tensor]:
     )
 
 
-def whisper(given: argparse.Namespace) -> Table:
+def whisper(given: argparse.Namespace) -> None:
     import ctranslate2
 
     model = compress.load(checkpoint(given, "default"))
@@ -179,32 +195,39 @@ def whisper(given: argparse.Namespace) -> Table:
         given = ctranslate2.StorageView.from_array(features.contiguous().numpy())
         return peer.generate(given, [opening], beam_size=1)[0].sequences_ids[0]
 
-    runs = {"Ours, W8A16": ours, "CTranslate2's INT8": theirs}
-    timed = in_turns(runs, [example.inputs["input_features"][None] for example in examples])
-    cells = [
-        [name, str(sum(map(len, tokens))), f"{seconds / len(examples):.2f}"]
-        for name, (tokens, seconds) in timed.items()
-    ]
-    return Table(["", "Tokens written", "Seconds for a recording"], cells, title=given.model)
+    what, rival = f"{Path(given.model).name}, `W8A16`", "CTranslate2's INT8"
+    features = [example.inputs["input_features"][None] for example in examples]
+    outputs, seconds = in_turns({what: ours, rival: theirs}, features)
+    for name, tokens in outputs.items():
+        print(f"{name} wrote {sum(map(len, tokens))} tokens.")
+    pairs = _rates(60 * len(features), seconds[what], seconds[rival])
+    names = "encoder-speed", what, rival, "recordings/min"
+    speeds.report([Speed.measured(*names, pairs, release_of("ctranslate2"))], given.record)
 
 
-def pruning(given: argparse.Namespace) -> Table:
+def pruning(given: argparse.Namespace) -> None:
     rows, path = read_rows(given), checkpoint(given, "W8A8", scheme="W8A8", calib=given.calib)
     labels = torch.tensor([row["label"] for row in rows])
-    runs = {
-        str(ratio): partial(_classes, compress.load(path, prune_tokens=ratio))
-        for ratio in (None, 0, 0.2, 0.3, 0.5)
+    name = Path(given.model).name
+    runs = {"No pruning": partial(_classes, compress.load(path))} | {
+        f"{name}, `prune_tokens={ratio}`": partial(
+            _classes, compress.load(path, prune_tokens=ratio)
+        )
+        for ratio in (0.2, 0.3, 0.5)
     }
-    timed = in_turns(runs, in_batches(given, rows))
-    cells = [
-        [
-            name,
-            f"{(torch.cat(found) == labels).float().mean():.2%}",
-            f"{timed['None'][1] / took:.2f}×",
-        ]
-        for name, (found, took) in timed.items()
-    ]
-    return Table(["Pruned", "Accuracy", "Speed"], cells, title=given.model)
+    outputs, seconds = in_turns(runs, in_batches(given, rows))
+    for what, found in outputs.items():
+        print(f"{what}: {(torch.cat(found) == labels).float().mean():.2%} are right.")
+    whole, *pruned = runs
+    for what in pruned:
+        pairs = _rates(len(rows), seconds[what], seconds[whole])
+        speeds.report(
+            [Speed.measured("encoder-speed", what, whole, "texts/s", pairs)], given.record
+        )
+
+
+def _rates(count: int, ours: list[float], other: list[float]) -> list[Pair]:
+    return [(count / a, count / b) for a, b in zip(ours, other, strict=True)]
 
 
 def _classes(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
@@ -224,10 +247,10 @@ def main() -> None:
     parser.add_argument("--calib")
     parser.add_argument("--schemes", default="W8A16,W8A8,W4A16")
     parser.add_argument("--folder", type=Path, default=Path("build/encoders"))
+    speeds.add_record_flag(parser)
     given = parser.parse_args()
     with torch.no_grad():
-        table = parts[given.part](given)
-    print(f"{cpu.instruction_set()}, {torch.get_num_threads()} threads\n\n{table.markdown()}")
+        parts[given.part](given)
 
 
 if __name__ == "__main__":

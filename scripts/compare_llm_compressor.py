@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import speeds
+from speeds import Speed
 from transformers import AutoTokenizer
 
 from compress.text.documents import documents
@@ -39,15 +41,19 @@ oneshot(
     output_dir=output,
 )
 """
+VERSION = "from importlib.metadata import version; print(version('llmcompressor'))"
 
 
-def measure(name: str, command: list[object]) -> None:
+def measure(name: str, command: list[object]) -> float:
+    """Prints a command's time and peak memory, and returns its seconds."""
     started = time.monotonic()
     process = subprocess.Popen([str(word) for word in command], stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{name} failed")
-    print(f"{name}: {time.monotonic() - started:.0f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
+    seconds = time.monotonic() - started
+    print(f"{name}: {seconds:.0f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
+    return seconds
 
 
 def main() -> None:
@@ -58,6 +64,7 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--peer-python", help="a Python that has llmcompressor")
+    speeds.add_record_flag(parser)
     given = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(given.model)
@@ -69,10 +76,14 @@ def main() -> None:
         rows.write_text("\n".join(map(json.dumps, records)))
         flags = ["--calib", rows, "--samples", given.samples, "--seq-len", given.seq_len]
         flags += ["--group-size", given.group_size, "-o", f"{folder}/ours"]
-        measure("compress", [sys.executable, "-m", "compress", "run", given.model, *flags])
+        ours = measure("compress", [sys.executable, "-m", "compress", "run", given.model, *flags])
         if given.peer_python:
             arguments = [given.model, rows, f"{folder}/peer", given.group_size]
-            measure("llm-compressor", [given.peer_python, "-c", PEER, *arguments])
+            other = measure("llm-compressor", [given.peer_python, "-c", PEER, *arguments])
+            version = subprocess.check_output([given.peer_python, "-c", VERSION], text=True).strip()
+            what = f"{Path(given.model).name}, on {given.samples} samples"
+            names = "compressing", what, "llm-compressor's GPTQ", "s"
+            speeds.report([Speed.measured(*names, [(ours, other)], version)], given.record)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,16 @@
 pip install zipnn && python scripts/compare_zipnn.py HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
-import sys
+import argparse
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
+import speeds
 import torch
+from speeds import Speed
 from zipnn import ZipNN
 
 from compress.entropy.codec import decode, encode
@@ -27,7 +30,11 @@ def seconds(read: Callable[[Any], torch.Tensor], blobs: list[Any]) -> float:
 
 
 def main() -> None:
-    shards = Shards.open(hub.shard_paths(hub.locate(sys.argv[1]).folder))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    speeds.add_record_flag(parser)
+    given = parser.parse_args()
+    shards = Shards.open(hub.shard_paths(hub.locate(given.model).folder))
     tensors = [tensor for tensor in shards.read(shards.specs).values() if tensor.ndim > 1]
     total, threads = sum(tensor.nbytes for tensor in tensors), torch.get_num_threads()
     peer = ZipNN(input_format="torch", threads=threads)
@@ -35,12 +42,12 @@ def main() -> None:
         "compress": (partial(decode, name=""), [encode(tensor) for tensor in tensors]),
         "ZipNN": (peer.decompress, [peer.compress(tensor.clone()) for tensor in tensors]),
     }
-    print(f"| Coder, {threads} threads | Share of the size | Decoding, GB/s |\n|---|--:|--:|")
-    # In turns, as the cost of fresh pages drifts.
-    rounds = [{name: seconds(*coder) for name, coder in coders.items()} for _ in range(REPEATS)]
     for name, (_, blobs) in coders.items():
-        fastest = min(times[name] for times in rounds)
-        print(f"| {name} | {sum(map(len, blobs)) / total:.4f} | {total / fastest / 1e9:.2f} |")
+        print(f"{name} leaves {sum(map(len, blobs)) / total:.4f} of the size.")
+    # In turns, as the cost of fresh pages drifts.
+    turns = [[total / seconds(*coder) / 1e9 for coder in coders.values()] for _ in range(REPEATS)]
+    speed = Speed.measured("lossless", "Decoding", "ZipNN", "GB/s", turns, version("zipnn"))
+    speeds.report([speed], given.record)
 
 
 if __name__ == "__main__":

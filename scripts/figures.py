@@ -1,12 +1,15 @@
-"""The tables and plots that the docs make from results.csv."""
+"""The tables and plots that the docs make from results.csv and speeds.csv."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import results
+import speeds
 import yaml
 from results import Row
+from speeds import Speed
 
 PLOTS = "targets", "gguf"
 GGUF_TABLES = "gguf", "headline-gguf"
@@ -32,7 +35,17 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
     "KL": lambda row: row.kl,
     "±": lambda row: row.kl_stderr,
 }
-TEXT_COLUMNS = "Model", "Made by", "File"
+SPEED_COLUMNS: dict[str, Callable[[Speed], str]] = {
+    "Timed": lambda speed: speed.what,
+    "Against": lambda speed: speed.against,
+    "Ours": lambda speed: speed.figure and f"{speed.figure} {speed.unit}",
+    "Ratio": lambda speed: f"{speed.ratio}×",
+    "Its range": lambda speed: speed.spread,
+    "Machine": lambda speed: f"{speed.threads} threads of an {speed.cpu}",
+}
+TEXT_COLUMNS = "Model", "Made by", "File", "Timed", "Against", "Machine"
+# An embedder's loss stands in the place of the KL.
+TITLES = {"embedders": {"KL": "1 − cosine"}}
 
 
 def rows_of(name: str) -> list[Row]:
@@ -43,11 +56,26 @@ def table(name: str) -> str:
     """The rows that are measured, without the columns that none of them fills."""
     if name in GGUF_TABLES:
         return beside_llama_cpp(name)
+    if timed := [speed for speed in speeds.read() if speed.table == name]:
+        return speed_table(timed)
     rows = rows_of(name)
-    shown = {title: cell for title, cell in COLUMNS.items() if any(map(cell, rows))}
+    shown = filled(COLUMNS, rows)
     if len({row.model for row in rows}) == 1:
         del shown["Model"]
-    return markdown(list(shown), [[cell(row) for cell in shown.values()] for row in rows])
+    titles = [TITLES.get(name, {}).get(title, title) for title in shown]
+    return markdown(titles, list(zip(*shown.values(), strict=True)))
+
+
+def speed_table(rows: list[Speed]) -> str:
+    """A machine that all the rows share is named once, below them."""
+    shown = filled(SPEED_COLUMNS, rows)
+    below = f"\n\nOn {shown.pop('Machine')[0]}." if len(set(shown["Machine"])) == 1 else ""
+    return markdown(list(shown), list(zip(*shown.values(), strict=True))) + below
+
+
+def filled(columns: Mapping[str, Callable[[Any], str]], rows: list[Any]) -> dict[str, list[str]]:
+    cells = {title: list(map(cell, rows)) for title, cell in columns.items()}
+    return {title: column for title, column in cells.items() if any(column)}
 
 
 def beside_llama_cpp(name: str) -> str:
@@ -69,7 +97,7 @@ def released(row: Row) -> str | None:
     return row.flags.split()[2] if row.flags.startswith("release --schemes") else None
 
 
-def markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [header, ["---" if title in TEXT_COLUMNS else "--:" for title in header], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
 

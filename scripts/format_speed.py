@@ -8,17 +8,18 @@ The weights are random, and too large for the CPU's caches. Decode is one token,
 
 import argparse
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 from timeit import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
+import speeds
 import torch
+from speeds import Speed
 
 from compress.formats import Weight
-from compress.kernels import cpu, prepare
+from compress.kernels import prepare
 from compress.pipeline.plan.treatment import Treatment
 from compress.recipe import Quantize
 from compress.solve import Problem
@@ -45,15 +46,6 @@ FORMATS = {
 }
 
 
-class Speed(NamedTuple):
-    """A format's GMAC/s, and their ratio to those of the integers, by phase."""
-
-    name: str
-    bits: int
-    rates: dict[str, float]
-    ratios: dict[str, float]
-
-
 def random_weight(step: Step, rows: int, columns: int) -> Weight:
     """Returns a weight in the step's format, made quickly by repeating a few random rows."""
     matrix = random_matrix(DRAWN_ROWS, columns) / columns**0.5
@@ -67,46 +59,38 @@ def random_weight(step: Step, rows: int, columns: int) -> Weight:
     return Weight(whole, tiled)
 
 
-def format_speeds(only: Iterable[str] = ()) -> Iterator[Speed]:
+def format_speeds(only: Iterable[str], phase: str) -> Iterator[Speed]:
     """Times all formats, or those named, on torch's current number of threads."""
-    wanted = set(only)
+    wanted, (rows, tokens) = set(only), PHASES[phase]
     for bits, names in FORMATS.items():
         if not (chosen := [name for name in names if not wanted or name in wanted]):
             continue
         plain = f"W{bits}A16"
-        integers = _timers({"scheme": plain})
-        for name in (plain, *chosen):
+        integers = _timer({"scheme": plain}, rows, tokens)
+        for name in chosen:
             step = {"scheme": plain, "method": name} if name == "trellis" else {"scheme": name}
-            timers, rates, ratios = integers if name == plain else _timers(step), {}, {}
-            for phase, (rows, tokens) in PHASES.items():
-                turns = [(min(timers[phase]()), min(integers[phase]())) for _ in range(TURNS)]
-                rates[phase] = rows * COLUMNS * tokens / median(own for own, _ in turns) / 1e9
-                ratios[phase] = 1 if name == plain else median(other / own for own, other in turns)
-            yield Speed(name, bits, rates, ratios)
+            own = _timer(step, rows, tokens)
+            turns = [(own(), integers()) for _ in range(TURNS)]
+            what = "A trellis" if name == "trellis" else f"`{name}`"
+            yield Speed.measured(f"format-{phase}", what, f"`{plain}`", "GMAC/s", turns)
 
 
-def _timers(step: Step) -> dict[str, partial[list[float]]]:
-    """For each phase, a function that times a few matmuls."""
-    weight, timers = random_weight(step, PHASES["decode"][0], COLUMNS), {}
-    for phase, (rows, tokens) in PHASES.items():
-        kernel = prepare(weight.take(slice(rows)), CPU)
-        multiply = partial(kernel.multiply, random_matrix(tokens, COLUMNS))
-        timers[phase] = partial(repeat, multiply, number=1, repeat=3)
-    return timers
+def _timer(step: Step, rows: int, tokens: int) -> Callable[[], float]:
+    """Makes a function that gives the best rate of a few matmuls."""
+    kernel = prepare(random_weight(step, rows, COLUMNS), CPU)
+    multiply = partial(kernel.multiply, random_matrix(tokens, COLUMNS))
+    return lambda: rows * COLUMNS * tokens / min(repeat(multiply, number=1, repeat=3)) / 1e9
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SCHEME", help="or `trellis`; default: all")
-    names = parser.parse_args().names
-    if unknown := set(names).difference(*FORMATS.values()):
+    parser.add_argument("--phase", choices=PHASES, default="decode")
+    speeds.add_record_flag(parser)
+    given = parser.parse_args()
+    if unknown := set(given.names).difference(*FORMATS.values()):
         parser.error(f"these are not among the formats that it times: {', '.join(unknown)}")
-    print(f"{cpu.instruction_set()}, {torch.get_num_threads()} threads\n")
-    print("| Format | Bits | Decode, GMAC/s | Ratio | Prefill, GMAC/s | Ratio |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for speed in format_speeds(names):
-        cells = [f"{speed.rates[phase]:.1f} | {speed.ratios[phase]:.2f}×" for phase in PHASES]
-        print(f"| `{speed.name}` | {speed.bits} | {' | '.join(cells)} |", flush=True)
+    speeds.report(format_speeds(given.names, given.phase), given.record)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 """Writes the generated parts of the docs, and draws their plots.
 
 A part lies between `<!-- generated: NAME -->` and `<!-- end -->`. NAME is `commands`, `recipes` or
-a table of results.csv. A test fails when a page differs from what this would write.
+a table of results.csv or speeds.csv. A test fails when a page differs from what this would write.
 """
 
 import re

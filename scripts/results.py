@@ -5,7 +5,7 @@ import io
 import subprocess
 from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import torch
 from filelock import FileLock
@@ -17,6 +17,8 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "docs/figures/results.csv"
 OURS = "compress"
 OWN_TEXT = "default"  # As a row's flags, it stands for the command without any.
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,6 @@ class Row:
         bits: float | None = None,
         version: str | None = None,
     ) -> Self:
-        machine = hardware(torch.device("cpu"))
         return replace(
             self,
             megabytes="" if nbytes is None else f"{nbytes / 1e6:.1f}",
@@ -56,22 +57,32 @@ class Row:
             kl=f"{kl:#.3g}",
             kl_stderr="" if stderr is None else f"{stderr:.2g}",
             version=version or commit(),
-            cpu=f"{machine.cpu} ({machine.cpu_kernels})",
+            cpu=cpu(),
         )
 
 
 def read(path: Path = RESULTS) -> list[Row]:
-    return [Row(**row) for row in csv.DictReader(path.read_text("utf-8").splitlines())]
+    return read_table(Row, path)
 
 
-def record(row: Row, path: Path = RESULTS) -> None:
+def read_table(kind: type[T], path: Path) -> list[T]:
+    lines = path.read_text("utf-8").splitlines() if path.exists() else []
+    return [kind(**row) for row in csv.DictReader(lines)]
+
+
+def record(row: Any, path: Path = RESULTS) -> None:
     """Puts a row in the place of the one with its key, or at the end."""
     with FileLock(path.with_suffix(".lock")):
-        rows = {each.key: each for each in read(path)} | {row.key: row}
+        rows = {each.key: each for each in read_table(type(row), path)} | {row.key: row}
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerows([[field.name for field in fields(Row)], *map(astuple, rows.values())])
+        writer.writerows([[field.name for field in fields(row)], *map(astuple, rows.values())])
         write_whole(path, text.getvalue().encode())
+
+
+def cpu() -> str:
+    machine = hardware(torch.device("cpu"))
+    return f"{machine.cpu} ({machine.cpu_kernels})"
 
 
 def commit() -> str:

@@ -14,7 +14,6 @@ import json
 import os
 import random
 import socket
-import statistics
 import subprocess
 import sys
 import time
@@ -24,12 +23,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import httpx
+import speeds
 import torch
+from speeds import Pair, Speed
 from transformers import PreTrainedModel
 
 import compress
 
 CLIENTS = 8
+PEER, RATE = "llama-server", "tokens/s"
 SHAPES = [(16, 128), (48, 64), (96, 96), (224, 96)]  # The tokens of a prompt and of its reply.
 HISTORY_TOKENS = 2000
 WORDS = "the river rose in spring and many fields were lost before any help could come".split()  # noqa: SIM905
@@ -134,20 +136,20 @@ def decode_rate(client: httpx.Client, **asked: Any) -> float:
 
 def one_round(
     ours: httpx.Client, peer: httpx.Client | None, model: PreTrainedModel, draw: random.Random
-) -> dict[str, tuple[float, float]]:
-    """Each figure, with the one that it is held against."""
+) -> dict[tuple[str, str, str], Pair]:
+    """The figures, by what is timed, what it is held against, and their unit."""
     few, many = prompts(1, draw), prompts(4, draw)
     direct = generate_throughput(model, few)
     alone, together = throughput(ours, few, 1), throughput(ours, many, CLIENTS)
-    figures = {"Tokens/s, 8 clients against one": (together, alone)}
+    figures = {("8 clients", "One client", RATE): (together, alone)}
     if peer is not None:
-        figures["Tokens/s, against llama-server"] = together, throughput(peer, many, CLIENTS)
-    figures["Tokens/s, one client against generate"] = alone, direct
+        figures["8 clients", PEER, RATE] = together, throughput(peer, many, CLIENTS)
+    figures["One client", "`model.generate`", RATE] = alone, direct
     first, second = turns(ours, draw)
-    figures["Seconds to a second turn, against the first"] = second, first
+    figures["The first token of a second turn", "The first turn", "s"] = second, first
     format = {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
     rates = decode_rate(ours, response_format=format), decode_rate(ours, ignore_eos=True)
-    return figures | {"Tokens/s, under a schema against free": rates}
+    return figures | {("Decoding under a schema", "Free decoding", RATE): rates}
 
 
 def main() -> None:
@@ -159,6 +161,8 @@ def main() -> None:
     parser.add_argument("--gguf", help="the same model for it")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--version", default="", help="llama.cpp's, for the record")
+    speeds.add_record_flag(parser)
     given = parser.parse_args()
     if bool(given.llama_server) != bool(given.gguf):
         parser.error("give both --llama-server and --gguf, or neither")
@@ -177,9 +181,9 @@ def main() -> None:
         for client in filter(None, (ours, peer)):
             throughput(client, warm_up, 1)
         rounds = [one_round(ours, peer, model, draw) for _ in range(given.rounds)]
-    for name in rounds[0]:
-        found, against = (statistics.median(r[name][side] for r in rounds) for side in (0, 1))
-        print(f"{name}: {found:.3g} against {against:.3g}, {found / against:.3g}×")
+    for names in rounds[0]:
+        pairs, version = [each[names] for each in rounds], given.version if PEER in names else ""
+        speeds.report([Speed.measured("serving", *names, pairs, version)], given.record)
 
 
 if __name__ == "__main__":

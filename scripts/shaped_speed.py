@@ -11,9 +11,10 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 
+import speeds
+from speeds import Speed
 from transformers import AutoModelForCausalLM
 
 import compress
@@ -21,6 +22,7 @@ from compress.eval.timing import Workload, rates
 from compress.runtime.hf import accelerate_generate
 
 WORK, TURNS = Workload(prompt_tokens=16, new_tokens=48), 5
+DENSE = "Dense"
 
 
 def main() -> None:
@@ -28,6 +30,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("flags", nargs="+")
     parser.add_argument("--blocks", type=int)
+    speeds.add_record_flag(parser)
     options = parser.parse_args()
     stock = AutoModelForCausalLM.from_pretrained(options.model)
     if blocks := options.blocks:
@@ -39,7 +42,7 @@ def main() -> None:
         for parameter in stock.parameters():
             parameter.data = parameter.data.clone()  # Out of the mapped file.
         accelerate_generate(dense)
-        models = {"dense, on our kernels": dense, "dense, in transformers": stock}
+        models = {DENSE: dense, "Dense, in stock transformers": stock}
         for index, flags in enumerate(options.flags):
             command = ["compress", "run", source, "-o", f"{folder}/{index}", "--effort", "fast"]
             subprocess.run(
@@ -49,12 +52,10 @@ def main() -> None:
         turns = [
             {name: rates(model, WORK)[1] for name, model in models.items()} for _ in range(TURNS)
         ]
-    speeds = {name: median(turn[name] for turn in turns) for name in models}
-    print("| Model | Weights in memory, MB | Decode, tokens/s | Against the first |")
-    print("|---|--:|--:|--:|")
-    for name, speed in speeds.items():
-        megabytes, first = models[name].get_memory_footprint() / 1e6, next(iter(speeds.values()))
-        print(f"| {name} | {megabytes:.0f} | {speed:.1f} | {speed / first:.2f}× |")
+    for name, model in list(models.items())[1:]:
+        print(f"{name} has {model.get_memory_footprint() / 1e6:.0f} MB of weights in memory.")
+        pairs = [(turn[name], turn[DENSE]) for turn in turns]
+        speeds.report([Speed.measured("shapes", name, DENSE, "tokens/s", pairs)], options.record)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""The table of CPU speeds in docs/performance.md. Each figure is a ratio of runs taken in turns.
+"""The CPU speeds in docs/performance.md. Each figure is a ratio of runs taken in turns.
 
     python scripts/speed_table.py --llama-bench PROGRAM [PART ...]
 
@@ -20,17 +20,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
+import speeds
 import torch
-from format_speed import format_speeds
 from real_shapes import SHAPES, save_random_model
+from speeds import Pair, Speed
 
 import compress
 from compress.checkpoint.caches import generate_with
 from compress.eval.timing import Workload, rates
-from compress.kernels import cpu
 from compress.runtime.sampling import Sampling
 from compress.serve.assistant import Assistant, Drafting
 from compress.serve.conversation import Conversation, Message
@@ -44,7 +42,7 @@ PAIRS = [
     (DENSE, "Q4_K_M", "Q4_K_M"),
 ]
 WORK = Workload(prompt_tokens=256, new_tokens=48)
-PHASES = "prefill", "decode"
+PHASES, RATE = ("prefill", "decode"), "tokens/s"
 REPLY_TOKENS = 128
 PROMPTS = {
     "prose": "Tell me about the history of the bicycle.",
@@ -62,25 +60,16 @@ def moving_average(values, window):
 """,
 }
 
-
-class Row(NamedTuple):
-    name: str
-    pairs: Sequence[tuple[float, float]]  # Ours and the other's, for each turn.
-
-    def __str__(self) -> str:
-        ours, other = map(median, zip(*self.pairs, strict=True))
-        ratios = [a / b for a, b in self.pairs]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
-        return f"| {self.name} | {ours:.1f} | {other:.1f} | {median(ratios):.2f}× | {spread} |"
+Run = Callable[[], Sequence[float]]
 
 
 class Bench:
-    """Each public method is a part of the table."""
+    """Each public method is a part of the benchmark."""
 
     def __init__(self, given: argparse.Namespace) -> None:
         self._given, self._folder = given, given.folder
 
-    def files(self) -> Iterator[Row]:
+    def files(self) -> Iterator[Speed]:
         """Times nothing, and makes what the other parts need."""
         self._checkpoint(SMALL)
         for model, ours, theirs in PAIRS:
@@ -88,55 +77,52 @@ class Bench:
             self._gguf(model, theirs)
         yield from ()
 
-    def engines(self) -> Iterator[Row]:
+    def engines(self) -> Iterator[Speed]:
         for name, ours, theirs in PAIRS:
             if self._given.only in f"{name} {ours}":
                 peer = partial(self._llama_cpp, self._gguf(name, theirs))
                 model = _warm(self._checkpoint(name, ours))
-                title = f"{Path(name).name}, `{ours}` against llama.cpp's {theirs}"
-                yield from self._in_turns(title, PHASES, partial(rates, model, WORK), peer)
+                turns = self._in_turns(partial(rates, model, WORK), peer)
+                for phase, pairs in zip(PHASES, turns, strict=True):
+                    names = f"{Path(name).name}, `{ours}`: {phase}", f"`{theirs}`"
+                    yield Speed.measured("engines", *names, RATE, pairs, self._given.version)
 
-    def batch(self) -> Iterator[Row]:
+    def batch(self) -> Iterator[Speed]:
         model, work = _warm(self._checkpoint(DENSE)), replace(WORK, prompt_tokens=32)
         runs = (partial(rates, model, replace(work, batch_size=count)) for count in (8, 1))
-        yield from self._in_turns("Eight sequences against one", (None, "decode"), *runs)
+        _, decode = self._in_turns(*runs)
+        yield Speed.measured("decoding", "Eight sequences at once", "One", RATE, decode)
 
-    def formats(self) -> Iterator[Row]:
-        for name, bits, speeds, ratios in format_speeds():
-            if name != f"W{bits}A16":
-                pair = speeds["decode"], speeds["decode"] / ratios["decode"]
-                yield Row(f"`{name}` against `W{bits}A16`: decode, GMAC/s", [pair])
-
-    def cache(self) -> Iterator[Row]:
+    def cache(self) -> Iterator[Speed]:
         packed, plain = (_warm(self._checkpoint(DENSE)) for _ in range(2))
         generate_with(packed, "int4")
         for tokens in (1024, 4096):
             work = replace(WORK, prompt_tokens=tokens)
             runs = (partial(rates, model, work) for model in (packed, plain))
-            title = f"`--kv int4` against 16 bits, at {tokens:,} tokens"
-            yield from self._in_turns(title, PHASES, *runs)
+            for phase, pairs in zip(PHASES, self._in_turns(*runs), strict=True):
+                what = f"`--kv int4` at {tokens:,} tokens: {phase}"
+                yield Speed.measured("cache-speed", what, "16 bits", RATE, pairs)
 
-    def draft(self) -> Iterator[Row]:
+    def draft(self) -> Iterator[Speed]:
         large, small = (str(self._checkpoint(model)) for model in (DENSE, SMALL))
         alone, drafted = Assistant.open(large), Assistant.open(large, Drafting(small))
         for kind, prompt in PROMPTS.items():
             runs = (partial(_reply_rate, each, prompt) for each in (drafted, alone))
-            yield from self._in_turns("With the 135M as a draft, against none", [kind], *runs)
+            what, (pairs,) = f"With the 135M as a draft: {kind}", self._in_turns(*runs)
+            yield Speed.measured("decoding", what, "No draft", RATE, pairs)
 
-    def start(self) -> Iterator[Row]:
+    def start(self) -> Iterator[Speed]:
         generate = "generate", self._checkpoint(DENSE), "Hello", "--max-new-tokens", "2"
         commands = ("-m", "compress", *generate), ("-c", "import torch; print()")
         runs = [partial(_seconds_to_output, *words) for words in commands]
         runs[0]()
-        yield from self._in_turns("First token against `import torch`", ["seconds"], *runs)
+        what, (pairs,) = "`compress generate`, to its first token", self._in_turns(*runs)
+        yield Speed.measured("decoding", what, "`import torch`", "s", pairs)
 
-    def _in_turns(
-        self, title: str, figures: Sequence[str | None], *runs: Callable[[], Sequence[float]]
-    ) -> Iterator[Row]:
-        results = [[run() for run in runs] for _ in range(self._given.turns)]
-        for index, figure in enumerate(figures):
-            if figure:
-                yield Row(f"{title}: {figure}", [(a[index], b[index]) for a, b in results])
+    def _in_turns(self, ours: Run, other: Run) -> list[Sequence[Pair]]:
+        """For each figure that the runs give, its pairs."""
+        turns = [zip(ours(), other(), strict=True) for _ in range(self._given.turns)]
+        return list(zip(*turns, strict=True))
 
     def _checkpoint(self, model: str, scheme: str = "W4A16") -> Path:
         path = self._folder / f"{Path(model).name}-{scheme}"
@@ -205,16 +191,15 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/speed"))
     parser.add_argument("--only", default="", help="a word in the name of a model or a scheme")
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--version", default="", help="llama.cpp's, for the record")
+    speeds.add_record_flag(parser)
     given = parser.parse_args()
     if unknown := set(given.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
 
-    print(f"{cpu.instruction_set()}, {torch.get_num_threads()} threads\n")
-    print("| | Ours | The other | Ratio | Its range |\n|---|--:|--:|--:|--:|")
     bench = Bench(given)
     for part in given.parts or parts:
-        for row in getattr(bench, part)():
-            print(row, flush=True)
+        speeds.report(getattr(bench, part)(), given.record)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import figures
 import pages
 import pytest
 import results
+import speeds
 
 import compress
 from compress.arch import FAMILIES
@@ -29,6 +30,17 @@ def test_every_table_of_the_results_is_on_a_page():
     }
     shown |= {f"{plot}-plot" for plot in figures.PLOTS}
     assert {name for row in results.read() for name in row.tables.split()} <= shown
+    assert {speed.table for speed in speeds.read()} <= shown
+
+
+def test_a_speed_is_the_median_of_its_turns_and_replaces_the_last_of_its_name(tmp_path):
+    names, path = ("engines", "decode", "a peer", "tokens/s"), tmp_path / "speeds.csv"
+    turns = [(10, 5), (30, 10), (20, 20)]
+    speeds.report([speeds.Speed.measured(*names, each) for each in ([(1, 1)], turns)], path)
+    (speed,) = speeds.read(path)
+    assert "| decode | a peer | 20.0 tokens/s | 2.00× | 1.00 to 3.00 |" in figures.speed_table(
+        [speed]
+    )
 
 
 def test_the_references_leave_nothing_out():
