@@ -92,6 +92,18 @@ def test_damping_keeps_the_solver_from_trusting_chance_correlations(monkeypatch)
     assert damped < 0.7 * error()
 
 
+def test_a_wide_input_is_predicted_to_lose_no_more_than_a_narrow_one():
+    def predicted(columns):
+        gathered = Statistics(columns, torch.device("cpu"))
+        gathered.add(torch.randn(256, columns, generator=torch.Generator().manual_seed(0)))
+        gathered.finish_for_prediction()
+        return float(
+            gathered.problem(torch.ones(1, columns), 0).factor().diagonal().square().mean()
+        )
+
+    assert predicted(256) == pytest.approx(predicted(32), rel=0.2)
+
+
 def test_a_huge_channel_does_not_damp_the_others(problem):
     x = inputs(8192)
     x[:, x.std(0).argmax()] *= 1000
