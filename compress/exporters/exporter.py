@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from compress.checkpoint.reader import ModelReader
@@ -117,6 +118,10 @@ class Exporter(ABC):
 
     def extra_bytes(self, source: Source) -> int:
         """How much larger than the checkpoint an export can be."""
+        return 0
+
+    def added_bytes(self, format: Format, dtype: torch.dtype) -> int:
+        """How much larger a matrix of this source dtype becomes, beyond `extra_bytes`."""
         return 0
 
     def check_plan(self, source: Source, formats: Formats, recipe: Recipe) -> None:

@@ -40,6 +40,14 @@ def test_layers_hold_our_weights_and_say_their_own_widths(scheme, out, tmp_path)
     assert "library_name: mlx" in (folder / "README.md").read_text()
 
 
+@pytest.mark.parametrize(("family", "limit"), [("llama", 60_000), ("mixtral", 180_000)])
+def test_a_size_target_holds_for_the_export(family, limit, out, tmp_path):
+    options = {"tokenizer": tiny.tokenizer(), "effort": "fast", "export_to": "mlx"}
+    compress.run(tiny.model(family), out, target_size=limit, **options)
+    exported = compress.export(out, tmp_path / "mlx", format="mlx")
+    assert 0.9 * limit < sum(f.stat().st_size for f in exported.glob("*.safetensors")) <= limit
+
+
 def test_a_width_that_mlx_lacks_is_refused_before_the_run(source, out):
     with pytest.raises(compress.CompressError, match="mlx can't hold"):
         compress.run(source, out, scheme="W7A16", export_to="mlx", dry_run=True)

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from compress.checkpoint.reader import ModelReader
@@ -13,7 +14,7 @@ from compress.exporters.experts import mixtures
 from compress.exporters.exporter import Exporter, Formats
 from compress.exporters.folder import refuse_transposed_layers, write_folder
 from compress.exporters.mlx.contents import EXPERT_MODULES, contents
-from compress.exporters.mlx.layers import BITS, GROUP_SIZES, settings_of
+from compress.exporters.mlx.layers import BITS, GROUP_SIZES, added_bytes, settings_of
 from compress.formats import Format
 from compress.models.source.kinds import continues_text
 from compress.recipe.recipe import MLX
@@ -29,6 +30,9 @@ class Mlx(Exporter):
 
     def holds(self, format: Format) -> bool:
         return settings_of(format) is not None
+
+    def added_bytes(self, format: Format, dtype: torch.dtype) -> int:
+        return added_bytes(format, dtype)
 
     def check_model(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None

@@ -24,6 +24,13 @@ def _group_size(format: Integer) -> int | None:
     return max(sizes, default=None)
 
 
+def added_bytes(format: Format, dtype: torch.dtype) -> int:
+    """Each group gets a scale and a bias in `dtype`, where ours has at most a packed zero point."""
+    if not (isinstance(format, Integer) and (size := _group_size(format))):
+        return 0
+    return format.specs()["codes"].nbytes + 2 * dtype.itemsize * format.size // size - format.nbytes
+
+
 def layer_tensors(weight: Weight, dtype: torch.dtype) -> Tensors:
     """The tensors of the layer. MLX computes in the `dtype` of its scales."""
     format, stored = weight.format, weight.tensors

@@ -152,9 +152,15 @@ class ExportCandidates(Candidates):
     def options(self, name: str, figures: list[float] | None) -> list[Option]:
         """Candidates that don't fit the matrix's width become worse than leaving it alone."""
         *options, unchanged = super().options(name, figures)
-        held = map(self._exporter.holds, self._formats(name))
+        exporter, dtype = self._exporter, self._index.matrix(name).dtype
         worse = unchanged[0] + 1, unchanged[1]
-        return [*(o if fits else worse for o, fits in zip(options, held, strict=True)), unchanged]
+        exported = [
+            (nbytes + exporter.added_bytes(format, dtype), loss)
+            if exporter.holds(format)
+            else worse
+            for (nbytes, loss), format in zip(options, self._formats(name), strict=True)
+        ]
+        return [*exported, unchanged]
 
     def _offered(self, name: str) -> list[Settings]:
         return [settings | {"rotate": False} for settings in self._exporter.menu]

@@ -17,7 +17,7 @@ from compress.pipeline.allocate.candidates import candidates_for
 from compress.pipeline.allocate.sensitivity import Sensitivity
 from compress.pipeline.plan.assign import Assignment, combine, end_steps, nothing_to_compress
 from compress.pipeline.plan.index import ModelIndex
-from compress.pipeline.plan.sizes import Sizes, size_of
+from compress.pipeline.plan.sizes import Sizes, exported_size_of, size_of
 from compress.pipeline.plan.treatment import Treatment
 from compress.recipe import Recipe
 from compress.runtime.cpu import CHUNK_TOKENS
@@ -52,6 +52,7 @@ class TargetSearch:
         self._index = index
         self._recipe = recipe
         self._sensitivity = sensitivity
+        self._exporter = EXPORTERS.get(recipe.export_to or "")
         self._candidates = candidates_for(index, recipe)
         self._sets = {names[0]: names for names in self._candidates.sets()}
         if not self._sets:
@@ -97,8 +98,8 @@ class TargetSearch:
 
     def _for_size(self, limit: int) -> Decision:
         others = self._index.caches.calibration_bytes
-        if exporter := EXPORTERS.get(self._recipe.export_to or ""):
-            others += exporter.extra_bytes(self._index.source)
+        if self._exporter:
+            others += self._exporter.extra_bytes(self._index.source)
         if unchanged := self._unchanged(limit - others):
             return unchanged
         if (choices := self._within(limit - others, lambda sizes: sizes.weight_bytes)) is None:
@@ -183,6 +184,8 @@ class TargetSearch:
 
     def _sizes(self, choices: Choices) -> Sizes:
         assignment = self._assignment(self._treatments(choices), self._recipe)
+        if self._exporter:
+            return exported_size_of(self._index, assignment, self._exporter)
         return size_of(self._index, assignment)
 
     def _cost(self, choices: Choices) -> float:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from compress.checkpoint.shards import shard_size
+from compress.exporters import Exporter
 from compress.pipeline.plan.assign import Assignment
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.parts import Part, lay_out
@@ -30,6 +31,24 @@ class Sizes:
 def size_of(index: ModelIndex, assignment: Assignment) -> Sizes:
     """The sizes that an assignment would give."""
     return size_of_parts(index, lay_out(index, assignment))
+
+
+def exported_size_of(index: ModelIndex, assignment: Assignment, exporter: Exporter) -> Sizes:
+    """The same, with the matrices as large as the export makes them."""
+    parts = lay_out(index, assignment)
+    sizes = size_of_parts(index, parts)
+    added = {
+        name: exporter.added_bytes(format, index.matrix(name).dtype)
+        for part in parts
+        for name, format in part.formats.items()
+    }
+    in_blocks = sum(added.get(name, 0) for name in index.projections)
+    return Sizes(
+        sizes.weight_bytes + sum(added.values()),
+        sizes.resident_bytes + sum(added.values()),
+        sizes.bits_per_weight + index.bits_per_weight(in_blocks),
+        {name: nbytes + added[name] for name, nbytes in sizes.stored.items()},
+    )
 
 
 def size_of_parts(index: ModelIndex, parts: list[Part]) -> Sizes:
