@@ -18,8 +18,8 @@ from compress.recipe import Recipe, RunOptions, make_recipe
 from compress.recipe.flags import for_ternary_weights, without_data
 
 DEFAULT_CALIBRATION = {"cpu": (64, 512), "cuda": (128, 2048)}  # Samples, and their tokens.
-# A narrow model takes fewer samples on a CPU: this many tokens a column of its widest input.
-TOKENS_PER_COLUMN, FEWEST_SAMPLES = 12, 32
+# On a CPU, a language model takes this many tokens a column of its widest input, within limits.
+TOKENS_PER_COLUMN, FEWEST_SAMPLES, MOST_SAMPLES = 12, 32, 128
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _with_calibration(recipe: Recipe, model: BlockwiseModel, device: torch.devic
     samples, seq_len = DEFAULT_CALIBRATION[device.type]
     if device.type == "cpu" and continues_text(source.model):
         needed = math.ceil(TOKENS_PER_COLUMN * _widest_input(model) / seq_len)
-        samples = min(samples, max(FEWEST_SAMPLES, needed))
+        samples = min(MOST_SAMPLES, max(FEWEST_SAMPLES, needed))
     asked, longest = recipe.calibration, context_length(source.config)
     if longest and asked.seq_len and asked.seq_len > longest:
         raise CompressError(

@@ -106,7 +106,7 @@ def test_sinks_reach_the_solver_with_the_channel_scales_of_their_inputs(source, 
     assert tiny.relative_error(for_solver, for_scales * scaled / original) < 1e-5
 
 
-@pytest.mark.parametrize(("width", "samples"), [(128, 32), (2048, 48), (8192, 64)])
+@pytest.mark.parametrize(("width", "samples"), [(128, 32), (2048, 48), (4096, 96), (8192, 128)])
 def test_the_samples_follow_the_widest_input(width, samples, tmp_path, out):
     source = tiny.save(tmp_path / "source", tiny.model(intermediate_size=width))
     assert compress.run(source, out, dry_run=True).plan.recipe.calibration.samples == samples
