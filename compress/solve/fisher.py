@@ -25,11 +25,13 @@ class OutputFisher:
         rows: G's diagonal, without the sinks.
         matrix: G up to a factor, if it was measured.
         sinks: S [count, columns], such that H + SᵀS weighs the sinks as their gradients do.
+        tokens: How many were measured.
     """
 
     rows: torch.Tensor
     matrix: torch.Tensor | None
     sinks: torch.Tensor
+    tokens: int
 
     def with_scaled_inputs(self, scales: torch.Tensor | None) -> "OutputFisher":
         return self if scales is None else replace(self, sinks=self.sinks * scales)
@@ -71,4 +73,5 @@ class FisherSums:
             mirror_upper(moment.div_(moment.diagonal().max()))
         else:
             moment = None
-        return OutputFisher(self._squares / tokens, moment, sinks[sinks.any(1)] / tokens**0.5)
+        sinks = sinks[sinks.any(1)] / tokens**0.5
+        return OutputFisher(self._squares / tokens, moment, sinks, tokens)

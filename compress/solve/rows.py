@@ -15,17 +15,17 @@ from compress.solve.problem import Problem
 from compress.solve.pull import Pull
 
 BANDS = 6
-# Of G's diagonal, and twice over of its median. It stands for all that the product of two factors
-# misses, and for the noise of a few tokens a row.
+# Of G's diagonal. It stands for all that the product of two factors misses.
 DAMPING = 0.4
+SCARCITY = 7.5  # As for H, more of the median is added where there are few tokens for each row.
 PREDICTIONS_DAMPING = 0.05  # With it, the predicted gains match those in a whole model's KL.
 
 
 def solve_in_bands(
-    problem: Problem, fisher: torch.Tensor, solve: Callable[[Problem], Weight]
+    problem: Problem, fisher: torch.Tensor, tokens: int, solve: Callable[[Problem], Weight]
 ) -> Weight:
-    """Solves the costliest rows first. `solve` must treat each row alone."""
-    order, flipped = _factored(problem.weight, fisher, DAMPING)
+    """Solves the costliest rows first, for a G from `tokens`. `solve` must treat each row alone."""
+    order, flipped = _factored(problem.weight, fisher, tokens, DAMPING)
     errors = problem.weight[order]  # W, becoming W − Ŵ
     pull = Pull(flipped, errors)
     bands = []
@@ -36,21 +36,22 @@ def solve_in_bands(
     return Weight.stack(bands).take(order.argsort())
 
 
-def gain_of_bands(weight: torch.Tensor, fisher: torch.Tensor) -> float:
+def gain_of_bands(weight: torch.Tensor, fisher: torch.Tensor, tokens: int) -> float:
     """The fraction of the loss that `solve_in_bands` is expected to leave."""
-    order, flipped = _factored(weight, fisher, PREDICTIONS_DAMPING)
+    order, flipped = _factored(weight, fisher, tokens, PREDICTIONS_DAMPING)
     r, sizes = flipped.flip(0, 1).square_(), weight.square().mean(1)[order]
     left = sum(float(sizes[a:b] @ r[a:b, a:b].sum(1)) for a, b in _bands(len(order)))
     return left / max(float(sizes @ r.sum(1)), 1e-30)
 
 
 def _factored(
-    weight: torch.Tensor, fisher: torch.Tensor, damping: float
+    weight: torch.Tensor, fisher: torch.Tensor, tokens: int, damping: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The order of the rows, and G's factor in the reverse of that."""
     damped = fisher.clone()
     diagonal = damped.diagonal()
-    diagonal += damping * diagonal + 2 * damping * diagonal[diagonal > 0].median()
+    floor = (1 / 8 + SCARCITY * len(diagonal) / tokens) * diagonal[diagonal > 0].median()
+    diagonal += damping * (diagonal + floor)
     order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
     return order, Problem(weight.T, damped).factor(order.flip(0))
 

@@ -61,8 +61,15 @@ class Statistics:
         """The median of H's diagonal. Call it before `finish`."""
         return max(1e-20, float(self._moment.diagonal().median()) / max(self.tokens, 1))
 
-    def finish(self, identity: float = 0.0, prior: float = PRIOR) -> None:
+    def finish(self, identity: float = 0.0) -> None:
         """Turns the sums into the damped H, in place. `identity` adds to the median's factor."""
+        self._damp(identity, PRIOR)
+
+    def finish_for_prediction(self, identity: float = 0.0) -> None:
+        """With a solver's damping, the widest inputs would seem to lose twice what they do."""
+        self._damp(identity + UNSEEN, UNBIASED_PRIOR)
+
+    def _damp(self, identity: float, prior: float) -> None:
         if self._is_finished:  # Several groups may share it.
             return
         self._is_finished = True
@@ -79,10 +86,6 @@ class Statistics:
         diagonal += DAMPING * diagonal + (DAMPING + identity) * (live.median() if len(live) else 1)
         for sinks in filter(len, self._sinks):
             self._moment.addmm_(sinks.T, sinks)
-
-    def finish_for_prediction(self, identity: float = 0.0) -> None:
-        """With a solver's damping, the widest inputs would seem to lose twice what they do."""
-        self.finish(identity + UNSEEN, UNBIASED_PRIOR)
 
     def problem(self, weight: torch.Tensor, correction: float) -> Problem:
         """The problem for W [rows, columns], with α = `correction`."""

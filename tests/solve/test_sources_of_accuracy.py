@@ -209,9 +209,23 @@ def test_later_rows_make_up_for_earlier_ones_by_as_much_as_is_predicted(problem)
     def solve(part):
         return sweep(part, GRID.with_rows(len(part.weight)))
 
-    gain = loss(solve_in_bands(problem, fisher, solve)) / loss(solve(problem))
+    gain = loss(solve_in_bands(problem, fisher, 4096, solve)) / loss(solve(problem))
     assert gain < 0.8
-    assert gain == pytest.approx(gain_of_bands(problem.weight, fisher), abs=0.15)
+    assert gain == pytest.approx(gain_of_bands(problem.weight, fisher, 4096), abs=0.15)
+
+
+def test_rows_trust_their_chance_correlations_less_with_few_tokens(problem):
+    gradients = torch.randn(COLUMNS, COLUMNS, generator=torch.Generator().manual_seed(0))
+
+    def loss(tokens):
+        def solve(part):
+            return sweep(part, GRID.with_rows(len(part.weight)))
+
+        return problem.error(
+            solve_in_bands(problem, gradients.T @ gradients, tokens, solve).decode()
+        )
+
+    assert loss(COLUMNS) < 0.9 * loss(10**9)
 
 
 def test_a_problem_is_factored_once_for_all_its_rows(problem):

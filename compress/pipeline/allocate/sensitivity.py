@@ -32,7 +32,7 @@ from compress.solve.fisher import FisherSums
 from compress.solve.rows import gain_of_bands
 from compress.util.store import digest, open_cache
 
-REVISION = 6  # Of what is measured. Cached results of another are not used.
+REVISION = 7  # Of what is measured. Cached results of another are not used.
 LONGEST_SAMPLE = 1024
 TOKENS = {"cpu": 1 << 13, "cuda": 1 << 15}
 # Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
@@ -286,7 +286,7 @@ class _Analysis:
                 for name in unit:
                     problem, fisher = statistics.problem(matrices[name], 0), fishers[name]
                     if fisher.matrix is not None:
-                        gain = gain_of_bands(matrices[name], fisher.matrix)
+                        gain = gain_of_bands(matrices[name], fisher.matrix, fisher.tokens)
                         problem = replace(problem, row_gain=gain)
                     self._findings.record(f"{prefix}.{name}", problem, fisher.rows, ROW_FLOOR)
         model.unload(prefix)

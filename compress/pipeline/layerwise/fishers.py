@@ -32,6 +32,7 @@ class Fishers:
         )
         self._slots: dict[str, int] = {}  # By site.
         self._whole: set[str] = set()  # The sites that have all of G.
+        self._tokens = 0
 
     def of(self, part: Part) -> dict[str, OutputFisher]:
         """Those of a block's matrices that were measured."""
@@ -49,6 +50,7 @@ class Fishers:
             return
         tokens = gradient_tokens(index, device)
         batches = batches[: max(team.size, math.ceil(tokens / batches[0].numel()))]
+        self._tokens = sum(batch.numel() for batch in batches)
         self._folder.mkdir(parents=True, exist_ok=True)
         with (
             model.working_on(device),
@@ -66,7 +68,7 @@ class Fishers:
                 self._back_through(trace, block, gradients, sums)
                 for site, each in sums.items():
                     team.reduce(each.sums())
-                    self._keep(site, each.finish(sum(batch.numel() for batch in batches)))
+                    self._keep(site, each.finish(self._tokens))
                 advance(2)
 
     def _empty_sums(self, part: Part, batches: int) -> dict[str, FisherSums]:
@@ -114,7 +116,7 @@ class Fishers:
     def _read(self, site: str) -> OutputFisher:
         slot = self._slots[site]
         matrix = self._matrices[slot].float() if site in self._whole else None
-        return OutputFisher(self._rows[slot], matrix, self._sinks[slot])
+        return OutputFisher(self._rows[slot], matrix, self._sinks[slot], self._tokens)
 
 
 def _sites(part: Part) -> dict[str, str]:

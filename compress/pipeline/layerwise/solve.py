@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -107,12 +108,13 @@ class Solver:
         parts = dict(
             zip(matrices, map(problem.with_weight, problem.weight.split(heights)), strict=True)
         )
-        fishers = {name: self.fishers[name].matrix for name in matrices if name in self.fishers}
-        if has_free_rows and any(fisher is not None for fisher in fishers.values()):
-            weights = [
-                solve(part) if fisher is None else solve_in_bands(part, fisher, solve)
-                for part, fisher in zip(parts.values(), map(fishers.get, parts), strict=True)
-            ]
+        in_bands = {
+            name: partial(solve_in_bands, fisher=fisher.matrix, tokens=fisher.tokens, solve=solve)
+            for name in matrices
+            if (fisher := self.fishers.get(name)) and fisher.matrix is not None
+        }
+        if has_free_rows and in_bands:
+            weights = [in_bands.get(name, solve)(part) for name, part in parts.items()]
         else:
             weights = _split(solve(problem), heights)
         pairs = zip(parts.items(), weights, strict=True)
