@@ -29,7 +29,6 @@ def made_by(row: Row) -> str:
 
 COLUMNS: dict[str, Callable[[Row], str]] = {
     "Model": lambda row: row.model.rpartition("/")[2],
-    "Scored on": lambda row: (yaml.safe_load(row.scoring) or {}).get("text", ""),
     "Made by": made_by,
     "MB": lambda row: row.megabytes,
     "Bits": lambda row: row.bits,
@@ -44,7 +43,7 @@ SPEED_COLUMNS: dict[str, Callable[[Speed], str]] = {
     "Its range": lambda speed: speed.spread,
     "Machine": lambda speed: f"{speed.threads} threads of an {speed.cpu}",
 }
-TEXT_COLUMNS = "Model", "Scored on", "Made by", "File", "Timed", "Against", "Machine"
+TEXT_COLUMNS = "Model", "Made by", "File", "Timed", "Against", "Machine"
 # An embedder's loss stands in the place of the KL.
 TITLES = {"embedders": {"KL": "1 − cosine"}}
 

@@ -16,9 +16,9 @@ def banded_shapes(source, out, monkeypatch, **step):
     """The shape and G of each matrix that is solved in bands."""
     real, found = solve.solve_in_bands, []
 
-    def noting(problem, fisher, solver):
+    def noting(problem, fisher, **others):
         found.append((tuple(problem.weight.shape), fisher))
-        return real(problem, fisher, solver)
+        return real(problem, fisher, **others)
 
     monkeypatch.setattr(solve, "solve_in_bands", noting)
     compress.run(source, out, recipe={"steps": [step]}, **tiny.calibration())
