@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import results
+from measure import CALIBRATION
 from results import Row
 
 import compress
@@ -20,7 +21,6 @@ from compress.models.source import hub
 
 # mlx-lm gives every matrix 4.5 bits. The blocks pay for a wider embedding.
 FLAGS = "--export-to mlx --target-bits 4.37 --embedding-bits 6"
-CALIBRATION = "--samples 64 --seq-len 512"
 
 
 def convert(given: argparse.Namespace, source: Path, to: Path, how: str) -> Path:

@@ -66,14 +66,14 @@ def read(path: Path = RESULTS) -> list[Row]:
 
 
 def read_table(kind: type[T], path: Path) -> list[T]:
-    lines = path.read_text("utf-8").splitlines() if path.exists() else []
-    return [kind(**row) for row in csv.DictReader(lines)]
+    return [kind(**row) for row in csv.DictReader(path.read_text("utf-8").splitlines())]
 
 
 def record(row: Any, path: Path = RESULTS) -> None:
     """Puts a row in the place of the one with its key, or at the end."""
     with FileLock(path.with_suffix(".lock")):
-        rows = {each.key: each for each in read_table(type(row), path)} | {row.key: row}
+        earlier = read_table(type(row), path) if path.exists() else []
+        rows = {each.key: each for each in earlier} | {row.key: row}
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         writer.writerows([[field.name for field in fields(row)], *map(astuple, rows.values())])
