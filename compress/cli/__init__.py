@@ -15,6 +15,7 @@ from compress.display import log
 from compress.errors import CompressError
 from compress.models.device import naming_lack_of_memory
 from compress.pipeline.publish import VERSION
+from compress.util.memory import reuse_freed_memory
 
 MISTAKE = 2
 
@@ -44,6 +45,7 @@ def _without_a_command(
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # The process is ours, so what has been imported stays until its end.
         gc.freeze()
+        reuse_freed_memory()
     handler = logging.StreamHandler(sys.stderr)
     log.addHandler(handler)
     log.setLevel(logging.INFO)

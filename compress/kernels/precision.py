@@ -1,14 +1,14 @@
 """Trading the precision of torch's matmuls for speed."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-BAND = 64
+BAND = 128
 MOST_EXPERTS = 512
 
 
@@ -27,13 +27,18 @@ def fast_matmuls() -> Iterator[None]:
 
 
 class _FastProducts(TorchFunctionMode):
-    """Linear layers in BF16, and attention by plain matmuls. Unlike autocast, it returns FP32."""
+    """Attention, and perhaps linear layers, in BF16. Unlike autocast, it returns FP32."""
+
+    def __init__(self, with_linear: bool) -> None:
+        super().__init__()
+        self._with_linear = with_linear
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is functional.linear and not kwargs and _is_worth_halving(args[1]):
+        is_linear = self._with_linear and func is functional.linear
+        if is_linear and not kwargs and _is_worth_halving(args[1]):
             return func(*(each if each is None else each.bfloat16() for each in args)).float()
         if func is functional.scaled_dot_product_attention and _is_plainly_causal(args, kwargs):
             q, k, v = args
@@ -56,10 +61,16 @@ def _is_plainly_causal(args: Any, kwargs: dict[str, Any]) -> bool:
 def _attention_in_bands(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
 ) -> torch.Tensor:
-    """Causal attention, for a band of queries at a time. torch's own multiplies with MKL."""
+    """Causal attention, for a band of queries at a time. torch's own multiplies with MKL.
+
+    The keys' mean adds the same to all of a query's scores. Without it, BF16 rounds them less.
+    """
     queries = (q * (q.shape[-1] ** -0.5 if scale is None else scale)).unflatten(1, (k.shape[1], -1))
-    k, v = k.contiguous(), v.contiguous()
-    future = q.new_full((BAND, BAND), -torch.inf).triu(1)
+    k = k - k.detach().mean(2, keepdim=True)
+    queries, k, v = (
+        each.to(torch.bfloat16, memory_format=torch.contiguous_format) for each in (queries, k, v)
+    )
+    future = k.new_full((BAND, BAND), -torch.inf).triu(1)
     outputs, stop = [], 0
     for band in queries.split(BAND, dim=3):
         count = band.shape[3]
@@ -67,7 +78,7 @@ def _attention_in_bands(
         scores = band.flatten(2, 3) @ k[:, :, :stop].mT
         scores.unflatten(2, (-1, count))[..., -count:] += future[:count, :count]
         outputs.append((scores.softmax(-1) @ v[:, :, :stop]).unflatten(2, (-1, count)))
-    return torch.cat(outputs, dim=3).flatten(1, 2)
+    return torch.cat(outputs, dim=3).flatten(1, 2).to(q.dtype)
 
 
 @contextmanager
@@ -77,8 +88,13 @@ def calibration_precision(device: torch.device) -> Iterator[None]:
     A CPU without AMX multiplies BF16 only if it is given BF16, and is then over twice as fast.
     """
     in_bf16 = device.type == "cpu" and has_bf16_matmuls(device)
-    with fast_matmuls(), _FastProducts() if in_bf16 else nullcontext():
+    with fast_matmuls(), _FastProducts(with_linear=True) if in_bf16 else nullcontext():
         yield
+
+
+def bf16_attention(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
+    """On a CPU, runs causal attention in under half the time. Its backward pass keeps the scores."""
+    return _FastProducts(with_linear=False) if enabled and device.type == "cpu" else nullcontext()
 
 
 def has_bf16_matmuls(device: torch.device) -> bool:

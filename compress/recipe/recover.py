@@ -25,7 +25,7 @@ class Recover(Section):
 
     kind: Literal["recover"] = "recover"
     minutes: float = Field(default=20, gt=0, allow_inf_nan=False)
-    epochs: int = Field(default=8, ge=0)
+    epochs: int = Field(default=16, ge=0)
     blocks: bool = True
     qat: bool = False
     learning_rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)

@@ -11,6 +11,8 @@ BYTES_A_TRAINED_VALUE = 24
 BYTES_A_DECODED_WEIGHT = 16
 # For each input and output of a projection.
 BYTES_AN_ACTIVATION = 8
+# For each pair of tokens, and each channel of the hidden states: BF16 scores of 64-wide heads.
+BYTES_A_SCORE = 1 / 64
 # The teacher's logits, the student's, their gradient, and the head's temporaries.
 BYTES_A_LOGIT = 20
 
@@ -58,10 +60,11 @@ def training_memory(
     logits = BYTES_A_LOGIT * tokens * vocabulary
     hidden = min(columns for _, columns in shapes.values())
     block_inputs = 4 * len(blocks) * tokens * hidden
+    scores = round(BYTES_A_SCORE * len(blocks) * tokens**2 * hidden)
     bf16_head = 2 * vocabulary * hidden
     # Decoding the largest matrix, and its gradient, take temporaries of that size again.
     temporaries = BYTES_A_DECODED_WEIGHT * max(shape.numel() for shape in shapes.values())
     return TrainingMemory(
-        plain=held + sum(by_block) + bf16_head + max(logits, temporaries),
+        plain=held + sum(by_block) + scores + bf16_head + max(logits, temporaries),
         checkpointed=held + block_inputs + max(logits, max(by_block) + temporaries),
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from compress.kernels.precision import bf16_attention
 from compress.models.blockwise.activations import Activations
 from compress.models.blockwise.chain import Trace, enter_blocks
 
@@ -37,7 +38,7 @@ class Teacher:
         for index, name in enumerate(model.structure.blocks):
             model.load(model.read(name))
             block = model.module.get_submodule(name)
-            with torch.no_grad(), self._autocast(in_bf16):
+            with torch.no_grad(), self._autocast(in_bf16), bf16_attention(model.device, in_bf16):
                 for batch, by_block in enumerate(calls):
                     states[batch] = by_block[index](block, states[batch])
             model.unload(name)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save
 from compress.checkpoint.report import Recovery
 from compress.display import log, progress, size
 from compress.formats import Tensors
-from compress.kernels.precision import fast_matmuls, has_bf16_matmuls
+from compress.kernels.precision import bf16_attention, fast_matmuls, has_bf16_matmuls
 from compress.recipe import Recover
 from compress.recover.memory import TrainingMemory
 from compress.recover.regime import Regime
@@ -123,7 +123,13 @@ class Training(ABC):
             left = TRAINING_FRACTION - used
             return (self._time_used() - used) / left if left > 0 else 1.0
 
-        loss = self._whole_loss(state.steps, total, timed)
+        whole_loss = self._whole_loss(state.steps, total, timed)
+
+        def loss(step: int) -> torch.Tensor:
+            # A block that runs again in the backward pass would do so outside this context.
+            with bf16_attention(self._device, self._in_bf16 and not checkpointed):
+                return whole_loss(step)
+
         with (
             student.training("", self._in_bf16, checkpointed) as trainable,
             progress("Distilling", CHECKS) as advance,

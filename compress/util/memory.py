@@ -1,11 +1,15 @@
-"""How much memory a run may still take."""
+"""How much memory a run may still take, and how much it keeps for itself."""
 
+import ctypes
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+LARGEST_REUSED, MOST_KEPT = 32 << 20, 128 << 20
 CGROUP = Path("/sys/fs/cgroup")
 # The files of a limit, of the usage and of the statistics, and the statistic of the page cache,
 # in versions 2 and 1 of Linux's control groups.
@@ -26,6 +30,16 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + cached)
     return min([psutil.virtual_memory().available, *_room_in_container()])
+
+
+def reuse_freed_memory() -> None:
+    """Has glibc keep some for the next tensors, or page faults take a quarter of a forward pass.
+
+    It can't be undone, so it is only for a process of our own.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED)
+        mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
 
 
 def _room_in_container() -> list[int]:
