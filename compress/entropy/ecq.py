@@ -2,7 +2,8 @@
 
 With error feedback, the loss is the sum of (row's weight) · R²ⱼⱼ · (rounding error)². For a given
 rate it is least when every term is alike, so weight (i, j) has the step c / (√weightᵢ · Rⱼⱼ), and
-c is searched until the coded size is the one asked for.
+c is searched until the coded size is the one asked for. Feedback between the rows lowers their
+weights, as that between the columns does Rⱼⱼ.
 """
 
 import math
@@ -16,6 +17,7 @@ from compress.formats import Integer, Scattered, Sum, Transform, Transformed, We
 from compress.formats.bits import pack_bits
 from compress.solve import Layout, Options, Problem, register_method
 from compress.solve.feedback import Feedback
+from compress.solve.rows import Bands
 
 FEWEST_BITS, MOST_BITS = 1.5, 8.0
 RARE = 1e-3  # The fraction of codes that may be too large for the fixed width.
@@ -49,14 +51,19 @@ DEFAULTS = {"channel_scaling": 0}
 )
 def ecq(problem: Problem, grid: Integer, options: EcqOptions) -> Weight:
     """Rounds to a fine grid with error feedback, sized for the entropy coder."""
-    feedback = Feedback(problem)
+    feedback, fisher, bands = Feedback(problem), problem.fisher, None
+    if fisher and fisher.matrix is not None:
+        bands = Bands(problem.weight, fisher.matrix, fisher.tokens)
+        left, whole = bands.costs()
+        problem = replace(problem, row_weights=problem.row_importance() * left / whole)
     rows, columns = _steps(problem, feedback)
     # Rates fall by one bit for each octave of the step, or by less when they are low.
     octave = _rate(problem.weight, rows, columns) - options.bits + 0.1
     first = best = None
     over = under = None  # The nearest tries on each side, as their octave and their miss.
     for attempt in range(2 * TRIES):
-        weight = _rounded(feedback, rows * 2**octave, columns)
+        scales = (rows * 2**octave).clamp(2.0**-24, 60000).half()
+        weight = _stored(_codes(problem, feedback, bands, scales.float(), columns), scales, columns)
         miss = 8 * coded_size(weight) / grid.size - options.bits + TOLERANCE / 2
         miss = max(miss, math.log2(_outlier_fraction(weight) / MOST_OUTLIERS + 1e-9) / 8)
         first = first or weight
@@ -89,7 +96,8 @@ def rate_at_unit_loss(problem: Problem) -> float:
 
     At b bits, each weight adds 4^(rate − b) / 24 to the KL.
     """
-    return _rate(problem.weight, *_steps(problem, Feedback(problem)))
+    rate = _rate(problem.weight, *_steps(problem, Feedback(problem)))
+    return rate + 0.5 * math.log2(max(problem.row_gain, 1e-3))
 
 
 def _steps(problem: Problem, feedback: Feedback) -> tuple[torch.Tensor, torch.Tensor]:
@@ -115,15 +123,35 @@ def _rate(weight: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> fl
     return GAUSSIAN + float((by_row.sqrt() / rows).log2().mean() + 0.5 * by_column.log2().mean())
 
 
-def _rounded(feedback: Feedback, rows: torch.Tensor, columns: torch.Tensor) -> Weight:
-    scales = rows.clamp(2.0**-24, 60000).half()
-    by_row, by_column = scales.float(), columns.tolist()
+def _codes(
+    problem: Problem,
+    feedback: Feedback,
+    bands: Bands | None,
+    by_row: torch.Tensor,
+    columns: torch.Tensor,
+) -> torch.Tensor:
+    """The multiples of their steps that the weights are rounded to."""
+    by_column, rounded = columns.tolist(), torch.empty_like(problem.weight)
 
-    def nearest(column: int, targets: torch.Tensor) -> torch.Tensor:
-        step = by_row * by_column[column]
-        return targets.div_(step).round_().mul_(step)
+    def round(rows: torch.Tensor | slice, targets: torch.Tensor) -> torch.Tensor:
+        scales = by_row[rows]
 
-    codes = feedback.run(nearest).div_(columns).div_(by_row[:, None]).round_()
+        def nearest(column: int, values: torch.Tensor) -> torch.Tensor:
+            step = scales * by_column[column]
+            return values.div_(step).round_().mul_(step)
+
+        rounded[rows] = band = feedback.run(nearest, targets)
+        return band
+
+    if bands:
+        bands.run(round)
+    else:
+        round(slice(None), problem.weight)
+    return rounded.div_(columns).div_(by_row[:, None]).round_()
+
+
+def _stored(codes: torch.Tensor, scales: torch.Tensor, columns: torch.Tensor) -> Weight:
+    by_row = scales.float()
     sizes = (codes + 0.5).abs_()
     bits = next((b for b in range(2, 8) if (sizes > 2 ** (b - 1)).sum() <= RARE * codes.numel()), 8)
     half = 2 ** (bits - 1)

@@ -28,9 +28,9 @@ class Feedback:
         """R²ⱼⱼ, by the weight's own columns."""
         return self._diagonal.square()[self._order.argsort()]
 
-    def run(self, round: Round) -> torch.Tensor:
-        """The rounded matrix."""
-        errors = self._weight.T[self._order].contiguous()
+    def run(self, round: Round, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """Rounds the problem's weight, or other rows with the same inputs."""
+        errors = (self._weight if rows is None else rows).T[self._order].contiguous()
         pull = None if self._flipped is None else Pull(self._flipped, errors)
         rounded, columns = torch.empty_like(errors), self._order.tolist()
         for start in range(0, len(errors), RUN):

@@ -7,6 +7,7 @@ import torch
 
 from compress.formats import Transform
 from compress.kernels.linalg import cholesky_in_place, product, reordered
+from compress.solve.fisher import OutputFisher
 
 DAMPING = 0.01
 
@@ -24,14 +25,19 @@ class Problem:
     # How much an error in each output adds to the model's KL, if that has been measured.
     row_weights: torch.Tensor | None = None
     row_gain: float = 1.0  # The fraction of that loss that feedback between the rows would leave.
+    # For a method whose rows are not free, and which feeds errors back between them itself.
+    fisher: OutputFisher | None = None
     # The last factor and the last transformed H, which problems with this H share.
     _known: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def with_weight(
-        self, weight: torch.Tensor, row_weights: torch.Tensor | None = None
+        self,
+        weight: torch.Tensor,
+        row_weights: torch.Tensor | None = None,
+        fisher: OutputFisher | None = None,
     ) -> "Problem":
         """The problem of other rows with the same inputs. H is not factored again for it."""
-        other = Problem(weight, self.hessian, self.notes, row_weights)
+        other = Problem(weight, self.hessian, self.notes, row_weights, fisher=fisher)
         object.__setattr__(other, "_known", self._known)
         return other
 
@@ -77,7 +83,7 @@ class Problem:
                     rows.copy_(transform.apply(rows))
             self._known.update(transform=transform, after=Problem(self.weight, hessian, self.notes))
         after: Problem = self._known["after"]
-        return after.with_weight(transform.dual.apply(self.weight), self.row_weights)
+        return after.with_weight(transform.dual.apply(self.weight), self.row_weights, self.fisher)
 
     def error(self, approximation: torch.Tensor) -> float:
         """The objective at this approximation, relative to that at Ŵ = 0."""

@@ -20,41 +20,55 @@ DAMPING = 0.4
 SCARCITY = 7.5  # As for H, more of the median is added where there are few tokens for each row.
 PREDICTIONS_DAMPING = 0.05  # With it, the predicted gains match those in a whole model's KL.
 
+# Takes a band's rows and their targets, and gives what they become.
+Round = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Bands:
+    """A matrix's rows in bands, the costliest first, for a G from `tokens`."""
+
+    def __init__(
+        self, weight: torch.Tensor, fisher: torch.Tensor, tokens: int, damping: float = DAMPING
+    ) -> None:
+        self._weight = weight
+        damped = fisher.clone()
+        diagonal = damped.diagonal()
+        floor = (1 / 8 + SCARCITY * len(diagonal) / tokens) * diagonal[diagonal > 0].median()
+        diagonal += damping * (diagonal + floor)
+        self.order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
+        self._flipped = Problem(weight.T, damped).factor(self.order.flip(0))
+        self._edges = list(pairwise(sorted({len(weight) * n // BANDS for n in range(BANDS + 1)})))
+
+    def costs(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """What each row's own rounding error costs with the feedback, and what without it."""
+        r, places = self._flipped.flip(0, 1).square_(), self.order.argsort()
+        within = torch.cat([r[start:stop, start:stop].sum(1) for start, stop in self._edges])
+        return within[places], r.sum(1)[places]
+
+    def run(self, round: Round) -> None:
+        errors = self._weight[self.order]  # W, becoming W − Ŵ
+        pull = Pull(self._flipped, errors)
+        for start, stop in self._edges:
+            _, targets = pull.targets(start, stop)
+            errors[start:stop] -= round(self.order[start:stop], targets)
+
 
 def solve_in_bands(
     problem: Problem, fisher: torch.Tensor, tokens: int, solve: Callable[[Problem], Weight]
 ) -> Weight:
     """Solves the costliest rows first, for a G from `tokens`. `solve` must treat each row alone."""
-    order, flipped = _factored(problem.weight, fisher, tokens, DAMPING)
-    errors = problem.weight[order]  # W, becoming W − Ŵ
-    pull = Pull(flipped, errors)
-    bands = []
-    for start, stop in _bands(len(order)):
-        _, targets = pull.targets(start, stop)
-        bands.append(solve(problem.with_weight(targets)).to(errors.device))
-        errors[start:stop] -= bands[-1].decode()
-    return Weight.stack(bands).take(order.argsort())
+    bands, solved = Bands(problem.weight, fisher, tokens), []
+
+    def round(_: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        solved.append(solve(problem.with_weight(targets)).to(targets.device))
+        return solved[-1].decode()
+
+    bands.run(round)
+    return Weight.stack(solved).take(bands.order.argsort())
 
 
 def gain_of_bands(weight: torch.Tensor, fisher: torch.Tensor, tokens: int) -> float:
     """The fraction of the loss that `solve_in_bands` is expected to leave."""
-    order, flipped = _factored(weight, fisher, tokens, PREDICTIONS_DAMPING)
-    r, sizes = flipped.flip(0, 1).square_(), weight.square().mean(1)[order]
-    left = sum(float(sizes[a:b] @ r[a:b, a:b].sum(1)) for a, b in _bands(len(order)))
-    return left / max(float(sizes @ r.sum(1)), 1e-30)
-
-
-def _factored(
-    weight: torch.Tensor, fisher: torch.Tensor, tokens: int, damping: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The order of the rows, and G's factor in the reverse of that."""
-    damped = fisher.clone()
-    diagonal = damped.diagonal()
-    floor = (1 / 8 + SCARCITY * len(diagonal) / tokens) * diagonal[diagonal > 0].median()
-    diagonal += damping * (diagonal + floor)
-    order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
-    return order, Problem(weight.T, damped).factor(order.flip(0))
-
-
-def _bands(rows: int) -> list[tuple[int, int]]:
-    return list(pairwise(sorted({rows * band // BANDS for band in range(BANDS + 1)})))
+    left, whole = Bands(weight, fisher, tokens, PREDICTIONS_DAMPING).costs()
+    sizes = weight.square().mean(1)
+    return float(sizes @ left) / max(float(sizes @ whole), 1e-30)

@@ -6,6 +6,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 import compress
+from compress.entropy import ecq
 from compress.pipeline.layerwise import fishers, solve
 from compress.pipeline.layerwise.statistics import BlockCalibration
 from compress.solve import Statistics, fisher
@@ -44,6 +45,14 @@ def test_the_fisher_information_is_that_of_a_whole_backward_pass(source, out, mo
     directions = torch.nn.functional.normalize(gradient[:, 1:].flatten(0, 1))
     expected = directions.T @ directions
     assert tiny.relative_error(found / found.trace(), expected / expected.trace()) < 0.05
+
+
+def test_a_coded_grid_is_given_the_fisher_information(source, out, monkeypatch):
+    real, shapes = ecq.Bands, []
+    monkeypatch.setattr(ecq, "Bands", lambda w, *rest: shapes.append(w.shape) or real(w, *rest))
+    step = {"method": "ecq", "targets": ["q_proj", "up_proj"]}
+    compress.run(source, out, recipe={"steps": [step]}, entropy=True, **tiny.calibration())
+    assert shapes == [layer.self_attn.q_proj.weight.shape for layer in tiny.model().model.layers]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from weights import random_matrix
 
 import compress
 from compress.decompose.svd import low_rank
+from compress.entropy.codec import coded_size
+from compress.entropy.ecq import EcqOptions, ecq
 from compress.formats import Dense, Integer, Transform
 from compress.formats.k_quants import Q6K
 from compress.prune.masks import wanda
@@ -25,7 +27,7 @@ from compress.solve import (
 )
 from compress.solve.channels import balancing_scales, fitted_scales
 from compress.solve.corrections import best_factors, plus_low_rank, plus_outliers
-from compress.solve.fisher import FisherSums
+from compress.solve.fisher import FisherSums, OutputFisher
 from compress.solve.masked import round_kept
 from compress.solve.rows import gain_of_bands, solve_in_bands
 from compress.solve.search import best_params, nearest
@@ -212,6 +214,22 @@ def test_later_rows_make_up_for_earlier_ones_by_as_much_as_is_predicted(problem)
     gain = loss(solve_in_bands(problem, fisher, 4096, solve)) / loss(solve(problem))
     assert gain < 0.8
     assert gain == pytest.approx(gain_of_bands(problem.weight, fisher, 4096), abs=0.15)
+
+
+def test_a_coded_grid_feeds_back_between_its_rows_at_the_same_size(problem):
+    gradients = inputs(4096, seed=7)
+    fisher = OutputFisher(gradients.square().mean(0), gradients.T @ gradients, torch.empty(0), 4096)
+    problem = replace(problem, row_weights=fisher.rows)
+    plain, banded = (
+        ecq(replace(problem, fisher=each), GRID, EcqOptions(bits=5)) for each in (None, fisher)
+    )
+
+    def loss(weight):
+        error = weight.decode() - problem.weight
+        return float((fisher.matrix @ error * (error @ problem.hessian)).sum())
+
+    assert coded_size(banded) == pytest.approx(coded_size(plain), rel=0.01)
+    assert loss(banded) < 0.8 * loss(plain)
 
 
 def test_rows_trust_their_chance_correlations_less_with_few_tokens(problem):

@@ -98,7 +98,7 @@ class Solver:
 
         def solve(whole: Problem) -> Weight:
             def some(rows: slice) -> Weight:
-                part = whole.with_weight(whole.weight[rows], whole.row_weights)
+                part = whole.with_weight(whole.weight[rows], whole.row_weights, whole.fisher)
                 return treatment.solve(part, layout.with_rows(len(part.weight)), processing)
 
             weight = solve_by_rows(self.team, len(whole.weight), has_free_rows, some)
@@ -133,6 +133,8 @@ class Solver:
         if treatment.weighs_rows and all(name in self.row_weights for name in matrices):
             weights = torch.cat([self.row_weights[name] for name in matrices])
             problem = replace(problem, row_weights=weights.to(stacked))
+        if treatment.weighs_rows and len(matrices) == 1:
+            problem = replace(problem, fisher=self.fishers.get(next(iter(matrices))))
         return problem
 
 
