@@ -110,12 +110,14 @@ def _from_file(options: RunOptions) -> Recipe:
             "a recipe has its own steps: put the scheme, method, group size, rotation, pruning and "
             "target in it, and leave out those options and --effort"
         )
-    if isinstance(options.recipe, Mapping):
-        return _validated(Recipe, options.recipe, "bad recipe")
     assert options.recipe is not None
-    return _validated(
-        Recipe, _read(Path(options.recipe)), f"bad recipe {os.fspath(options.recipe)}"
-    )
+    if isinstance(options.recipe, Mapping):
+        fields, context = options.recipe, "bad recipe"
+    else:
+        fields, context = _read(Path(options.recipe)), f"bad recipe {os.fspath(options.recipe)}"
+    if options.entropy:  # Some steps are refused without it.
+        fields = {k: v for k, v in fields.items() if plain_key(k) != "entropy"} | {"entropy": True}
+    return _validated(Recipe, fields, context)
 
 
 def _quantizing(options: RunOptions) -> dict[str, Any]:
@@ -206,7 +208,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 
 
-def _read(path: Path) -> object:
+def _read(path: Path) -> Mapping[str, Any]:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise CompressError(f"{path} is over 16 MB, so it is no recipe: check the path")
