@@ -17,7 +17,6 @@ from compress.solve import Problem
 Pruned = tuple[torch.Tensor, torch.Tensor]
 
 ROUNDS = 96  # Removing every unit would take this many. A round's units are scored together.
-ALTERNATIONS = 4
 TEMPERATURE = 0.8  # It suits losses that grow as the sparsity to the power 1.8.
 
 
@@ -69,21 +68,11 @@ def magnitude(problem: Problem, size: int, count: int, producers: torch.Tensor) 
 
 
 def structprune(problem: Problem, size: int, count: int, producers: torch.Tensor) -> Pruned:
-    """Scores units by weight times input, and refits the others, in turns.
+    """Shares the units out by a softmax, and refits both of an MLP's matrices in turns.
 
-    StructPrune (Song et al., 2025). alternation.py then refits an MLP's first matrices too.
+    StructPrune (Song et al., 2025). It chooses units as `obs` does; alternation.py has the rest.
     """
-    weight = problem.weight
-    left = torch.arange(len(producers), device=producers.device)
-    for turn in range(1, ALTERNATIONS + 1):
-        quota = len(producers) - (len(producers) - count) * turn // ALTERNATIONS
-        left = left[_highest(_by_unit(wanda_scores(weight, problem), size)[left], quota)]
-        weight = refitted(problem, left, size)
-    return left, weight
-
-
-def wanda_scores(weight: torch.Tensor, problem: Problem) -> torch.Tensor:
-    return weight.abs().mean(0) * problem.importance().sqrt()
+    return obs(problem, size, count, producers)
 
 
 def softmax_sparsities(losses: list[float], mean: float, most: float) -> list[float]:

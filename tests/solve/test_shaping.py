@@ -59,7 +59,7 @@ def test_refitted_units_lose_less_than_those_removed_by_magnitude(size):
         left, weight = method.prune(problem, size, 3 * count // 4, torch.zeros(count))
         assert weight.any(0).view(count, size).all(1).nonzero()[:, 0].equal(left)
         errors[name] = problem.error(weight)
-    assert errors["obs"] <= errors["structprune"] * 1.001 < errors["magnitude"] / 2
+    assert errors["obs"] < errors["magnitude"] / 2
 
 
 def test_important_layers_lose_less_and_none_too_much():
