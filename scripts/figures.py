@@ -9,6 +9,7 @@ import results
 import speeds
 import yaml
 from results import Row
+from scipy.stats import binomtest
 from speeds import Speed
 
 PLOTS = "targets", "gguf"
@@ -29,6 +30,7 @@ def made_by(row: Row) -> str:
 
 COLUMNS: dict[str, Callable[[Row], str]] = {
     "Model": lambda row: row.model.rpartition("/")[2],
+    "Scored on": lambda row: (yaml.safe_load(row.scoring) or {}).get("text", ""),
     "Made by": made_by,
     "MB": lambda row: row.megabytes,
     "Bits": lambda row: row.bits,
@@ -43,7 +45,7 @@ SPEED_COLUMNS: dict[str, Callable[[Speed], str]] = {
     "Its range": lambda speed: speed.spread,
     "Machine": lambda speed: f"{speed.threads} threads of an {speed.cpu}",
 }
-TEXT_COLUMNS = "Model", "Made by", "File", "Timed", "Against", "Machine"
+TEXT_COLUMNS = "Model", "Scored on", "Made by", "File", "Cache", "Timed", "Against", "Machine"
 # An embedder's loss stands in the place of the KL.
 TITLES = {"embedders": {"KL": "1 − cosine"}}
 
@@ -56,6 +58,8 @@ def table(name: str) -> str:
     """The rows that are measured, without the columns that none of them fills."""
     if name in GGUF_TABLES:
         return beside_llama_cpp(name)
+    if name == "retrieval":
+        return retrieval_table(results.read_table(results.Retrieval, results.RETRIEVALS))
     if timed := [speed for speed in speeds.read() if speed.table == name]:
         return speed_table(timed)
     rows = rows_of(name)
@@ -71,6 +75,16 @@ def speed_table(rows: list[Speed]) -> str:
     shown = filled(SPEED_COLUMNS, rows)
     below = f"\n\nOn {shown.pop('Machine')[0]}." if len(set(shown["Machine"])) == 1 else ""
     return markdown(list(shown), list(zip(*shown.values(), strict=True))) + below
+
+
+def retrieval_table(rows: list[results.Retrieval]) -> str:
+    def share(found: str, trials: str) -> str:
+        result = binomtest(int(found), int(trials))
+        low, high = result.proportion_ci(method="wilson")
+        return f"{result.statistic:.0%} ({low:.0%} to {high:.0%})"
+
+    lines = [[f"`{r.cache}`", share(r.first, r.trials), share(r.second, r.trials)] for r in rows]
+    return markdown(["Cache", "First question", "Second question"], lines)
 
 
 def filled(columns: Mapping[str, Callable[[Any], str]], rows: list[Any]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""docs/figures/results.csv, which holds every figure of accuracy in the docs."""
+"""docs/figures/results.csv and retrieval.csv, which hold every figure of accuracy in the docs."""
 
 import csv
 import io
@@ -15,6 +15,7 @@ from compress.util.files import write_whole
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "docs/figures/results.csv"
+RETRIEVALS = RESULTS.with_name("retrieval.csv")
 OURS = "compress"
 OWN_TEXT = "default"  # As a row's flags, it stands for the command without any.
 
@@ -30,7 +31,7 @@ class Row:
     tool: str = OURS
     flags: str = ""  # Those of `compress run`, or what another tool made.
     steps: str = ""  # A recipe's steps in YAML, for what no flag says.
-    scoring: str = ""  # A mapping in YAML: a `kv`, a `max_size`, fewer `windows`, an `engine`.
+    scoring: str = ""  # A mapping in YAML: `kv`, `max_size`, `windows`, `text` or `engine`.
     megabytes: str = ""
     bits: str = ""  # For each weight of the blocks, or for each value in the KV cache.
     kl: str = ""
@@ -59,6 +60,24 @@ class Row:
             version=version or commit(),
             cpu=cpu(),
         )
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """How many of the trials found their first hidden number, and how many their second."""
+
+    model: str
+    cache: str
+    tokens: str
+    trials: str
+    first: str
+    second: str
+    version: str
+    cpu: str
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.model, self.cache, self.tokens, self.trials
 
 
 def read(path: Path = RESULTS) -> list[Row]:

@@ -3,29 +3,36 @@
 
     python scripts/retrieval.py CHECKPOINT --text wikitext2.txt --calib c4.jsonl
 
-A trial hides two numbers. The first is asked for at the end of the text, so a policy that reads the
-last queries sees that question. The second is asked for afterwards, on the same cache.
+Each text hides five numbers, and serves five trials. A trial asks for one at the end of the text,
+where a policy that reads the last queries sees it. It then asks for another on the same cache.
+Each cache's counts are added to --results, and one that is there already is not measured again.
 """
 
 import argparse
+from dataclasses import replace
+from pathlib import Path
 
+import results
 import torch
-from scipy.stats import binomtest
+from results import Retrieval
 from transformers import AutoTokenizer
 
 import compress
-from compress.display import Table
-from compress.eval.decoding import Decoding, hidden_facts
+from compress.eval.decoding import Decoding, Haystack
 from compress.eval.text import read_text
 
 POLICIES = "window", "snapkv", "tangram", "triattention", "kvmerger", "gemfilter"
 SPECS = ["int4", *(f"int4+{policy}:0.25" for policy in POLICIES)]
+FACTS = 5
 
 
-def with_interval(answers: tuple[float, ...]) -> str:
-    result = binomtest(int(sum(answers)), len(answers))
-    low, high = result.proportion_ci(method="wilson")
-    return f"{result.statistic:.0%} ({low:.0%} to {high:.0%})"
+def haystacks(given: argparse.Namespace) -> list[Haystack]:
+    """Together, their facts lie at evenly spaced depths."""
+    tokenizer, count = AutoTokenizer.from_pretrained(given.checkpoint), given.texts
+    windows = read_text(given.text, tokenizer, count, given.tokens, papers=False).windows
+    depths = (torch.arange(FACTS * count) + 0.5).div(FACTS * count).view(FACTS, count).T.tolist()
+    text = windows.flatten().tolist()
+    return [Haystack.of(text, given.tokens, each, 0, tokenizer) for each in depths]
 
 
 @torch.no_grad()
@@ -37,23 +44,23 @@ def main() -> None:
     parser.add_argument("--text", required=True)
     parser.add_argument("--calib", help="for the calibrated methods")
     parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--texts", type=int, default=10)
     parser.add_argument("--specs", nargs="+", default=SPECS)
+    parser.add_argument("--results", type=Path, default=results.RETRIEVALS)
     given = parser.parse_args()
-    model = compress.load(given.checkpoint)
-    tokenizer = AutoTokenizer.from_pretrained(given.checkpoint)
-    text = read_text(given.text, tokenizer, given.trials, given.tokens, papers=False).windows
-    trials = [
-        hidden_facts(text.flatten().tolist(), given.tokens, (n + 0.5) / given.trials, n, tokenizer)
-        for n in range(given.trials)
-    ]
-    rows = []
+    model, texts = compress.load(given.checkpoint), haystacks(given)
+    sizes, origin = (str(given.tokens), str(FACTS * given.texts)), (results.commit(), results.cpu())
+    earlier = results.read_table(Retrieval, given.results) if given.results.exists() else []
     for spec in given.specs:
+        row = Retrieval(Path(given.checkpoint).name, spec, *sizes, "", "", *origin)
+        if row.key in {each.key for each in earlier}:
+            continue
         new_cache = compress.make_cache(model, spec, calib=given.calib).factory.new_cache
-        answers = [Decoding(model, new_cache).answers(trial, new_cache()) for trial in trials]
-        rows.append([spec, *map(with_interval, zip(*answers, strict=True))])
-    header = "Cache", "First question", "Second question"
-    print(Table(header, rows, ["The intervals are Wilson's, at 95%."]).markdown())
+        decoding = Decoding(model, new_cache)
+        answers = [trial for text in texts for trial in decoding.answers_to_all(text)]
+        first, second = (str(int(sum(found))) for found in zip(*answers, strict=True))
+        results.record(row := replace(row, first=first, second=second), given.results)
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

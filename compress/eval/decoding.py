@@ -1,7 +1,8 @@
 """Scoring through a quantized KV cache. One forward pass would never read it."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import product
 
 import torch
@@ -18,6 +19,9 @@ DEPTHS, TRIALS = (0.1, 0.5, 0.9), 4
 THINGS = ("red door", "blue gate", "green box", "black safe", "white car", "old tower")
 FACT = "\nThe secret number of the {} is"
 ROOM_FOR_QUESTIONS = 256
+OWN_TOKENS = 64  # Of a shared text, those that each trial reads itself, for a policy to look at.
+
+Exchange = tuple[list[int], list[int]]  # A prompt, and the answer that is wanted.
 
 
 def decoded_count(window: int) -> int:
@@ -54,7 +58,9 @@ class Decoding:
         text = windows.flatten().tolist()
         rows = []
         for length, depth in product(filter(lambda length: length > 0, lengths), DEPTHS):
-            trials = [hidden_facts(text, length, depth, seed, tokenizer) for seed in range(TRIALS)]
+            depths = depth, (depth + 0.3) % 1
+            texts = (Haystack.of(text, length, depths, seed, tokenizer) for seed in range(TRIALS))
+            trials = [haystack.trial(0, 1) for haystack in texts]
             accuracies = [
                 torch.tensor([self.answers(trial, new_cache()) for trial in trials])
                 .mean(0)
@@ -66,7 +72,7 @@ class Decoding:
             rows.append(Retrieval(length=length, depth=depth, trials=TRIALS, **found))
         return CacheScore(spec=self._spec, bits_per_value=self.bits, retrieval=rows)
 
-    def answers(self, trial: list[tuple[list[int], list[int]]], cache: object) -> list[float]:
+    def answers(self, trial: list[Exchange], cache: object) -> list[float]:
         """Whether greedy decoding would give each answer."""
         right = []
         for question, answer in trial:
@@ -75,29 +81,60 @@ class Decoding:
             right.append(float(logits[0, :-1].argmax(-1).tolist() == answer))
         return right
 
+    def answers_to_all(self, haystack: "Haystack") -> Iterator[list[float]]:
+        """Runs a trial for each fact. They share one reading of the text, if nothing hooks it."""
+        shared, count = self._new_cache(), len(haystack.facts)
+        skipped = 0 if shared.factory.has_hooks else max(0, len(haystack.text) - OWN_TOKENS)
+        if skipped:
+            with shared.expecting(OWN_TOKENS):
+                self._run(torch.tensor([haystack.text[:skipped]]), shared)
+        for first in range(count):
+            cache = self._new_cache()
+            cache.rows[:] = [row.copy() for row in shared.rows]
+            yield self.answers(haystack.trial(first, (first + count // 2) % count, skipped), cache)
+
     def _run(self, ids: torch.Tensor, cache: object, kept: int = 1) -> torch.Tensor:
         ids = ids.to(self._model.device)
         return self._model(ids, logits_to_keep=kept, cache=cache).logits[:, -kept:]
 
 
-def hidden_facts(
-    text: list[int], length: int, depth: float, seed: int, tokenizer: PreTrainedTokenizerBase
-) -> list[tuple[list[int], list[int]]]:
-    """Hides two facts in the text, and returns a prompt and an answer for each.
+@dataclass(frozen=True)
+class Haystack:
+    """A text in which facts are hidden, as tokens.
 
-    The first prompt is the text and a question. The second is the next question alone.
+    Attributes:
+        facts: The question and the answer for each.
+        stop: What ends an answer, before the next question.
     """
 
-    def tokens(words: str) -> list[int]:
-        return list(tokenizer(words, add_special_tokens=False).input_ids)
+    text: list[int]
+    facts: list[Exchange]
+    stop: list[int]
 
-    draw = random.Random(f"{length} {depth} {seed}")
-    start = draw.randrange(len(text))
-    pieces, asked = [[text[(start + at) % len(text)]] for at in range(length)], []
-    for thing, place in zip(draw.sample(THINGS, 2), (depth, (depth + 0.3) % 1), strict=True):
-        question = tokens(FACT.format(thing))
-        fact = tokens(f"{FACT.format(thing)} {draw.randrange(10_000, 100_000)}")
-        asked.append((question, fact[len(question) :]))
-        pieces[int(place * length)] += fact + tokens(".\n")
-    flat = [token for piece in pieces for token in piece]
-    return [(flat + asked[0][0], asked[0][1]), (tokens(".") + asked[1][0], asked[1][1])]
+    @staticmethod
+    def of(
+        text: list[int],
+        length: int,
+        depths: Sequence[float],
+        seed: int,
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> "Haystack":
+        """Takes `length` tokens of the text, and hides a fact at each depth."""
+
+        def tokens(words: str) -> list[int]:
+            return list(tokenizer(words, add_special_tokens=False).input_ids)
+
+        draw = random.Random(f"{length} {depths[0]} {seed}")
+        start = draw.randrange(len(text))
+        pieces, facts = [[text[(start + at) % len(text)]] for at in range(length)], []
+        for thing, depth in zip(draw.sample(THINGS, len(depths)), depths, strict=True):
+            question = tokens(FACT.format(thing))
+            fact = tokens(f"{FACT.format(thing)} {draw.randrange(10_000, 100_000)}")
+            facts.append((question, fact[len(question) :]))
+            pieces[int(depth * length)] += fact + tokens(".\n")
+        return Haystack([token for piece in pieces for token in piece], facts, tokens("."))
+
+    def trial(self, first: int, second: int, skipped: int = 0) -> list[Exchange]:
+        """Asks for one fact at the end of the text, less its `skipped` start, then for another."""
+        (question, answer), (next_question, next_answer) = self.facts[first], self.facts[second]
+        return [(self.text[skipped:] + question, answer), (self.stop + next_question, next_answer)]

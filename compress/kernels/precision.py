@@ -93,7 +93,7 @@ def calibration_precision(device: torch.device) -> Iterator[None]:
 
 
 def bf16_attention(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
-    """On a CPU, runs causal attention in under half the time. Its backward pass keeps the scores."""
+    """On a CPU, halves the time of causal attention. It keeps the scores for a backward pass."""
     return _FastProducts(with_linear=False) if enabled and device.type == "cpu" else nullcontext()
 
 

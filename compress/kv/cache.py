@@ -34,6 +34,9 @@ class Row:
     gaps: list[int] = field(default_factory=list)  # The columns that it did not store.
     position_shift: int = 0  # Added to its positions, once a filter has shortened its prompt.
 
+    def copy(self) -> "Row":
+        return Row([state.copy() for state in self.layers], list(self.gaps), self.position_shift)
+
 
 @dataclass
 class Columns:
@@ -136,6 +139,7 @@ class QuantizedKVCache(Cache):
         """`plans` are for the blocks that attend."""
         self.factory, self.spec = factory, spec
         self.columns = Columns()
+        self.expected = 0  # The prompt's tokens that later calls will bring.
         in_turn = iter(plans)
         layers = [
             KeylessLayer(index, self.columns)
@@ -181,6 +185,15 @@ class QuantizedKVCache(Cache):
         if any(len({state.length for state in row.layers}) > 1 for row in self.rows):
             raise CompressError("a pass over the cache was interrupted: reset it, or make another")
 
+    @contextmanager
+    def expecting(self, tokens: int) -> Iterator[None]:
+        """What runs meanwhile is only the start of a prompt, so policies still wait for its end."""
+        self.expected = tokens
+        try:
+            yield
+        finally:
+            self.expected = 0
+
     def skip(self, past: int, real: np.ndarray) -> None:
         """Notes the padding among the columns that a pass has added after `past`."""
         for row, marks in zip(self.rows, real, strict=True):
@@ -217,10 +230,7 @@ class QuantizedKVCache(Cache):
     def batch_select_indices(self, indices: Any) -> None:
         if self.rows:
             chosen = torch.arange(len(self.rows))[torch.as_tensor(indices).cpu()].tolist()
-            self.rows[:] = [
-                Row([state.copy() for state in row.layers], list(row.gaps), row.position_shift)
-                for row in map(self.rows.__getitem__, chosen)
-            ]
+            self.rows[:] = [self.rows[index].copy() for index in chosen]
 
     reorder_cache = batch_select_indices
 

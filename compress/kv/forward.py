@@ -108,7 +108,7 @@ class QuantizedForward:
             for layer in cache.layers:
                 if isinstance(layer, KeylessLayer):
                     hooks.enter_context(layer.during_pass(inputs.real.sum(1).tolist()))
-            columns.real, columns.to_come = inputs.real, to_come
+            columns.real, columns.to_come = inputs.real, [n + cache.expected for n in to_come]
             try:
                 return self._forward(**inputs.as_arguments(), **others)
             finally:

@@ -8,6 +8,7 @@ from generating import padded
 from transformers import AutoModelForCausalLM
 
 import compress
+from compress.eval.decoding import Decoding, Haystack
 from compress.kv import QuantizedKVCache, Spec
 
 TIGHT = "window=4,step=8"
@@ -186,3 +187,17 @@ def test_the_commands_take_a_cache(cli, checkpoint, source, tmp_path):
     assert (status, json.loads(printed)["tokens"] > 0) == (0, True)
     status, _, problem = cli("generate", checkpoint, "x", "--kv", "gemfilter:layer=9")
     assert (status, "no layer 9" in problem) == (2, True)
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "gemfilter"])
+@torch.no_grad()
+def test_trials_that_share_a_text_are_answered_as_they_would_be_alone(policy):
+    model, logits = tiny.model(), []
+    new_cache = compress.make_cache(model, f"{policy}:0.25").factory.new_cache
+    haystack = Haystack.of(tiny.ids(1, 300)[0].tolist(), 300, (0.2, 0.7), 0, tiny.tokenizer())
+    decoding = Decoding(model, new_cache)
+    model.lm_head.register_forward_hook(lambda *call: logits.append(call[2]))
+    assert len(list(decoding.answers_to_all(haystack))) == 2
+    shared = logits[-1]
+    decoding.answers(haystack.trial(1, 0), new_cache())
+    assert tiny.relative_error(shared, logits[-1]) < 2e-3
