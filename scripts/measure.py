@@ -54,13 +54,19 @@ def checkpoint(row: Row, given: argparse.Namespace, version: str) -> Path:
 
 
 def score_weights(
-    row: Row, given: argparse.Namespace, version: str, windows: int | None = None, **loading: Any
+    row: Row,
+    given: argparse.Namespace,
+    version: str,
+    windows: int | None = None,
+    text: str | None = None,
+    **loading: Any,
 ) -> Row:
+    scored = next(given.texts.glob(f"{text}.*"), None) if text else given.text
+    if scored is None:
+        sys.exit(f"{given.texts} has no file named {text}: docs/calibration.md says what it holds.")
     folder = checkpoint(row, given, version)
     subject = compress.load(folder, dtype=torch.float32, **loading) if loading else folder
-    (score,) = compress.evaluate(
-        subject, baseline=row.model, text=given.text, windows=windows
-    ).models
+    (score,) = compress.evaluate(subject, baseline=row.model, text=scored, windows=windows).models
     if score.kl is None:
         sys.exit(score.error)
     return row.measured(score.weight_bytes, score.kl, score.kl_stderr, version=version)
@@ -95,6 +101,7 @@ def main() -> None:
     )
     parser.add_argument("--calib", required=True, help="C4's validation text")
     parser.add_argument("--text", required=True, help="WikiText-2's test text")
+    parser.add_argument("--texts", type=Path, default=Path(), help="a folder of the other texts")
     parser.add_argument("--table", help="only the rows of this table")
     parser.add_argument("--match", default="", help="only the rows that contain these words")
     parser.add_argument("--results", type=Path, default=results.RESULTS)
