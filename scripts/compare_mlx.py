@@ -6,14 +6,12 @@ and one that is there already is not measured again. The same command resumes.
 """
 
 import argparse
-import shlex
 import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import measure
 import results
-from measure import CALIBRATION
 from results import Row
 
 import compress
@@ -35,26 +33,18 @@ def theirs(given: argparse.Namespace) -> Path:
 
 
 def ours(given: argparse.Namespace) -> Path:
-    checkpoint, exported = given.folder / "checkpoint", given.folder / "exported"
-    command = [sys.executable, "-m", "compress"]
-    if not (checkpoint / "config.json").exists():
-        flags = ["-o", checkpoint, "--calib", given.calib, *shlex.split(f"{CALIBRATION} {FLAGS}")]
-        subprocess.run([*command, "run", given.model, *flags], check=True)
-    if not exported.exists():
-        subprocess.run(
-            [*command, "export", checkpoint, "--format", "mlx", "-o", exported], check=True
-        )
+    checkpoint = measure.checkpoint(Row("mlx", given.model, flags=FLAGS), given, results.commit())
+    if not (exported := checkpoint.with_suffix(".mlx")).exists():
+        compress.export(checkpoint, exported, format="mlx")
     return exported
 
 
 def scored(given: argparse.Namespace, row: Row, folder: Path, version: str | None) -> Row:
     with TemporaryDirectory(dir=given.folder) as scratch:
         dense = convert(given, folder, Path(scratch, "dense"), "--dequantize")
-        (score,) = compress.evaluate(dense, baseline=given.model, text=given.text).models
-    if score.kl is None:
-        sys.exit(score.error)
+        _, kl, stderr = measure.evaluated(dense, given.model, given.text)
     nbytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    return row.measured(nbytes, score.kl, score.kl_stderr, version=version)
+    return row.measured(nbytes, kl, stderr, version=version)
 
 
 def main() -> None:

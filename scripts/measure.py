@@ -53,6 +53,16 @@ def checkpoint(row: Row, given: argparse.Namespace, version: str) -> Path:
     return folder
 
 
+def evaluated(
+    subject: Any, baseline: str, text: str | Path, windows: int | None = None
+) -> tuple[int | None, float, float | None]:
+    """A model's bytes, its KL, and that one's standard error."""
+    (score,) = compress.evaluate(subject, baseline=baseline, text=text, windows=windows).models
+    if score.kl is None:
+        sys.exit(score.error)
+    return score.weight_bytes, score.kl, score.kl_stderr
+
+
 def score_weights(
     row: Row,
     given: argparse.Namespace,
@@ -66,10 +76,7 @@ def score_weights(
         sys.exit(f"{given.texts} has no file named {text}: docs/calibration.md says what it holds.")
     folder = checkpoint(row, given, version)
     subject = compress.load(folder, dtype=torch.float32, **loading) if loading else folder
-    (score,) = compress.evaluate(subject, baseline=row.model, text=scored, windows=windows).models
-    if score.kl is None:
-        sys.exit(score.error)
-    return row.measured(score.weight_bytes, score.kl, score.kl_stderr, version=version)
+    return row.measured(*evaluated(subject, row.model, scored, windows), version=version)
 
 
 @cache
