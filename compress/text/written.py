@@ -15,7 +15,7 @@ from compress.text.samples import opening_tokens
 from compress.util.memory import free_memory
 
 # On a CPU, a larger batch would be no faster, and would raise the peak memory of the whole run.
-CPU_CACHE_BYTES, LARGEST_CPU_BATCH = 600e6, 32
+CPU_CACHE_BYTES, LARGEST_CPU_BATCH = 600e6, 48
 GPU_MEMORY_FRACTION, LARGEST_GPU_BATCH = 0.7, 256
 LOGIT_COPIES = 6  # In FP32, while a token is drawn.
 
