@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -142,11 +142,13 @@ class Scorer:
     def _run_tasks(
         self, subject: Subject, cache: Cache | None = None
     ) -> dict[tuple[str, str], Answers]:
-        """Runs them in the stored dtype and on torch's matmuls, as lm-eval's command would."""
+        """Runs them in the stored dtype, as lm-eval's command would."""
         if self._tasks is None:
             return {}
         gc.collect()
         log.info("Running the tasks on %s.", subject.name)
         model = load_to_fit(subject, None, self._original.device)
         batch_size = STREAMED_BATCH if is_streamed(model) else 1
-        return self._tasks.run(model, self._tokenizer, batch_size, cache)
+        # In 16 bits, another order of the sums would change some answers.
+        with FastMatmuls() if model.dtype == torch.float32 else nullcontext():
+            return self._tasks.run(model, self._tokenizer, batch_size, cache)

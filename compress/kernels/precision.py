@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-BAND = 128
+BAND, BAND_DTYPE = 128, torch.bfloat16
 MOST_EXPERTS = 512
 
 
@@ -68,7 +68,7 @@ def _attention_in_bands(
     queries = (q * (q.shape[-1] ** -0.5 if scale is None else scale)).unflatten(1, (k.shape[1], -1))
     k = k - k.detach().mean(2, keepdim=True)
     queries, k, v = (
-        each.to(torch.bfloat16, memory_format=torch.contiguous_format) for each in (queries, k, v)
+        each.to(BAND_DTYPE, memory_format=torch.contiguous_format) for each in (queries, k, v)
     )
     future = k.new_full((BAND, BAND), -torch.inf).triu(1)
     outputs, stop = [], 0

@@ -1,4 +1,7 @@
 import json
+import platform
+import subprocess
+import sys
 
 import pytest
 import tiny
@@ -69,3 +72,23 @@ def test_a_mistake_is_one_line_and_status_2(command, message, cli, source, check
     assert error.count("\n") == 1
     assert message in error
     assert not out.exists()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's allocator")
+def test_freed_memory_is_used_again_without_page_faults():
+    program = """
+import resource
+from compress.util.memory import reuse_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(4):
+        [b"x" * (4 << 20) for _ in range(24)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+usual = faults()
+reuse_freed_memory()
+faults()
+assert faults() < usual / 4
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

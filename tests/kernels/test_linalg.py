@@ -39,7 +39,9 @@ def test_a_matrix_that_is_not_positive_has_no_factor():
         {"attn_mask": torch.ones(150, 150, dtype=torch.bool).triu()},
     ],
 )
-def test_calibrations_attention_and_its_gradients_are_torchs(settings):
+def test_calibrations_attention_and_its_gradients_are_torchs(settings, monkeypatch):
+    monkeypatch.setattr(precision, "BAND_DTYPE", torch.float32)
+
     def results():
         q, k, v = (
             random_matrix(2 * heads * 150, 16, seed).view(2, heads, 150, 16).requires_grad_()
@@ -49,14 +51,23 @@ def test_calibrations_attention_and_its_gradients_are_torchs(settings):
             output = scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
             return output, *torch.autograd.grad(output, (q, k, v), output.detach())
 
-    with precision._FastProducts():
+    with precision._FastProducts(with_linear=True):
         found = results()
     assert max(map(tiny.relative_error, found, results())) < 1e-4
 
 
+def test_attention_in_bf16_is_not_hurt_by_what_all_keys_share():
+    q, k, v = (random_matrix(300, 16, seed).view(1, 2, 150, 16) for seed in range(3))
+    k = k + 50 * k.std()
+    with precision.bf16_attention(torch.device("cpu"), enabled=True):
+        found = scaled_dot_product_attention(q, k, v, is_causal=True)
+    expected = scaled_dot_product_attention(q, k, v, is_causal=True)
+    assert 1e-4 < tiny.relative_error(found, expected) < 1e-2
+
+
 def test_calibrations_linear_layers_round_to_bf16_unless_they_may_be_routers():
     x, weight, bias = random_matrix(8, 64), random_matrix(600, 64, 1), random_matrix(1, 600, 2)[0]
-    with precision._FastProducts():
+    with precision._FastProducts(with_linear=True):
         found, scores = linear(x, weight, bias), linear(x, weight[:32])
     assert scores.equal(linear(x, weight[:32]))
     assert found.dtype == torch.float32
