@@ -63,7 +63,7 @@ def _attention_in_bands(
 ) -> torch.Tensor:
     """Causal attention, for a band of queries at a time. torch's own multiplies with MKL.
 
-    The keys' mean adds the same to all of a query's scores. Without it, BF16 rounds them less.
+    The keys' mean adds the same to all of a query's scores. BF16 has less to round without it.
     """
     queries = (q * (q.shape[-1] ** -0.5 if scale is None else scale)).unflatten(1, (k.shape[1], -1))
     k = k - k.detach().mean(2, keepdim=True)
