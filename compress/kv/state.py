@@ -16,10 +16,10 @@ from compress.formats import Tensors
 from compress.formats.cache import Pages, Store
 from compress.kernels import prepare_attention
 from compress.kernels.attention import Attention, Scoring
-from compress.kernels.cpu.extension import return_freed_memory
 from compress.kv.base import LayerState
 from compress.kv.pages import RowsByHead, new_pages
 from compress.kv.registry import CachedTokens, CachePolicy, CacheQuantizer
+from compress.util.memory import return_freed_memory
 
 WORTH_RETURNING = 1 << 21  # In bytes of exact rows. Their pages would pin the heap around them.
 CROP_MARGIN = 64  # A sliding layer keeps this many more, so that a draft can be taken back.

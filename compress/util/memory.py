@@ -42,6 +42,12 @@ def reuse_freed_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps what is freed between things that stay, which can be most of a process."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def _room_in_container() -> list[int]:
     """The page cache counts as free, because the kernel gives it up before it kills."""
     rooms = []

@@ -1,8 +1,6 @@
 """The compiled module, and what all kernels built on it share."""
 
-import ctypes
 import mmap
-import sys
 import threading
 from contextlib import suppress
 from importlib import import_module
@@ -30,12 +28,6 @@ def huge_pages(nbytes: int) -> memoryview:
         region.madvise(mmap.MADV_HUGEPAGE)
     address = torch.frombuffer(region, dtype=torch.uint8).data_ptr()
     return memoryview(region)[-address % HUGE_PAGE :]
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what is freed between things that stay, which can be most of a process."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 class Arena:

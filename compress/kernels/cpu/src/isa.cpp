@@ -30,7 +30,7 @@ extern const Isa ISA;
 const Isa ISA = {NAME_OF(ISA), &decoder_loops::ISA, round_token, multiply_panel,
                  multiply_tiles, decode_tile_row, hadamard, round_to_floats, round_to_bytes,
                  round_channels, multiply_channels, read_through, multiply_bytes, spread_row,
-                 multiply_two_of_four, add_signed_row, decode_rounds, best_paths,
-                 try_candidates, &encoder_loops::ISA, &wide_loops::ISA};
+                 multiply_two_of_four, add_signed_row, fill_contexts, decode_rounds, join_planes,
+                 best_paths, try_candidates, &encoder_loops::ISA, &wide_loops::ISA};
 
 }  // namespace compress::isas

@@ -46,8 +46,13 @@ struct Isa {
                                const float* x, float* y);
   void (*add_signed_row)(const SignedRow&, int64_t columns, float* out);
 
+  void (*fill_contexts)(int16_t level, const int8_t* across, int16_t last, int64_t columns,
+                        uint8_t* out);
   int64_t (*decode_rounds)(AnsReader&, const uint32_t* table, const uint8_t* contexts,
                            int64_t count, uint8_t* symbols);
+  // Makes numbers of 16 or 32 bits from the planes of their bytes.
+  void (*join_planes)(const uint8_t* const* planes, int bits, bool rotated, int64_t count,
+                      uint8_t* data);
 
   // For the rows from `first`, a multiple of 16, up to `stop`.
   void (*best_paths)(const Paths&, int64_t first, int64_t stop);

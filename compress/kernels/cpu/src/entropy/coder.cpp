@@ -26,18 +26,6 @@ void split_words(const uint8_t* data, int64_t count, int turn, uint8_t* __restri
           std::rotl(load<Word>(data + i * sizeof(Word)), turn) >> 8 * plane;
 }
 
-template <class Word, int Turn>
-void join_words(const uint8_t* const* given, int64_t count, uint8_t* __restrict data) {
-  const uint8_t* planes[sizeof(Word)];
-  std::copy_n(given, sizeof(Word), planes);
-  for (int64_t i = 0; i < count; ++i) {
-    Word word = 0;
-    for (size_t plane = 0; plane < sizeof(Word); ++plane)
-      word |= Word(planes[plane][i]) << 8 * plane;
-    store(data + i * sizeof(Word), Turn ? Word(word >> 1 | word << (8 * sizeof(Word) - 1)) : word);
-  }
-}
-
 }  // namespace
 
 void Fields::check() const {
@@ -59,10 +47,7 @@ void Fields::split(const uint8_t* data, int64_t count, uint8_t* symbols) const {
 
 void Fields::join(const uint8_t* const* planes, int64_t count, uint8_t* data) const {
   const int64_t all = count * columns;
-  if (bits == 32)
-    return (rotated ? join_words<uint32_t, 1> : join_words<uint32_t, 0>)(planes, all, data);
-  if (bits == 16)
-    return (rotated ? join_words<uint16_t, 1> : join_words<uint16_t, 0>)(planes, all, data);
+  if (bits > 8) return current_isa().join_planes(planes, bits, rotated, all, data);
   if (bits == 8) return void(std::copy_n(planes[0], all, data));
   with_constant<1, 7>(bits, [&, width = columns]<int Bits>(Constant<Bits>) {
     for (const uint8_t* row = planes[0]; row < planes[0] + all; row += width)
@@ -91,16 +76,10 @@ void Contexts::check(const Fields& fields) const {
           "its levels do not fit its shape");
 }
 
-void Contexts::fill(int64_t first_row, int64_t rows, int64_t columns,
-                    uint8_t* __restrict out) const {
+void Contexts::fill(int64_t first_row, int64_t rows, int64_t columns, uint8_t* out) const {
   if (count <= 1) return void(std::fill_n(out, rows * columns, 0));
-  const int8_t* across = column_levels.data();
-  const int16_t last = count - 1;
-  for (int64_t row = first_row; row < first_row + rows; ++row, out += columns) {
-    const int16_t level = row_levels[row];
-    for (int64_t column = 0; column < columns; ++column)
-      out[column] = std::min(last, std::max<int16_t>(0, level + across[column]));
-  }
+  for (int64_t row = first_row; row < first_row + rows; ++row, out += columns)
+    current_isa().fill_contexts(row_levels[row], column_levels.data(), count - 1, columns, out);
 }
 
 void Contexts::tally(const uint8_t* symbols, int64_t rows, int64_t columns, int64_t* counts) const {
