@@ -11,13 +11,12 @@ from typing import NamedTuple
 import torch
 
 from compress.prune import nested
-from compress.prune.alternation import Mlp, refit_first
+from compress.prune.structprune import Mlp, refit_first, softmax_allocation
 from compress.solve import Problem
 
 Pruned = tuple[torch.Tensor, torch.Tensor]
 
 ROUNDS = 96  # Removing every unit would take this many. A round's units are scored together.
-TEMPERATURE = 0.8  # It suits losses that grow as the sparsity to the power 1.8.
 
 
 def removals(
@@ -70,25 +69,9 @@ def magnitude(problem: Problem, size: int, count: int, producers: torch.Tensor) 
 def structprune(problem: Problem, size: int, count: int, producers: torch.Tensor) -> Pruned:
     """Shares the units out by a softmax, and refits both of an MLP's matrices in turns.
 
-    StructPrune (Song et al., 2025). It chooses units as `obs` does; alternation.py has the rest.
+    It chooses units as `obs` does, and structprune.py has the rest.
     """
     return obs(problem, size, count, producers)
-
-
-def softmax_sparsities(losses: list[float], mean: float, most: float) -> list[float]:
-    """StructPrune's sparsity for each layer, up to `most`. More important layers lose less.
-
-    A layer's importance is the logarithm of what it loses at one sparsity. If losses grow as a
-    power of the sparsity, the softmax of that is the best allocation.
-    """
-    importances = torch.tensor(losses, dtype=torch.float64).clamp(min=1e-30).log()
-    weights = (-importances / TEMPERATURE).softmax(0)
-    capped = torch.zeros_like(weights, dtype=torch.bool)
-    for _ in losses:
-        free = mean * len(losses) - most * capped.sum()
-        ratios = torch.where(capped, most, free * weights / weights[~capped].sum())
-        capped |= ratios > most
-    return list(ratios.clamp(max=most).tolist())
 
 
 def refitted(problem: Problem, units: torch.Tensor, size: int) -> torch.Tensor:
@@ -118,33 +101,28 @@ def removal_losses(problem: Problem, size: int, step: int) -> list[float]:
     return [0.0, *(loss for _, _, loss in removals(problem, size, step))]
 
 
-def loss_of_a_quarter(problem: Problem, size: int, step: int) -> list[float]:
-    count = problem.weight.shape[1] // size
-    return [next(removals(problem, size, max(1, count // 4)), (0, 0, 0.0))[2]]
-
-
 class UnitMethod(NamedTuple):
     """A method of structured pruning.
 
     Attributes:
         prune: Chooses the units that stay, and refits them.
         measure: What the sensitivity analysis records for each layer.
-        apportion: Turns each layer's first figure into the amount that it loses, given the mean and
-            the most. Without it, the figures are losses, and their sum is minimised.
+        apportion: Turns the layers' figures into the steps that each gives up, given their mean.
+            Without it, the sum of the losses is minimised.
         refit_first: Changes the matrices that make an MLP's units, once those are chosen.
         nests: Whether `prune` only sorts the units, so that the choice is left until loading.
     """
 
     prune: Callable[[Problem, int, int, torch.Tensor], Pruned]
     measure: Callable[[Problem, int, int], list[float]] = removal_losses
-    apportion: Callable[[list[float], float, float], list[float]] | None = None
+    apportion: Callable[[list[list[float]], float], list[float]] | None = None
     refit_first: Callable[[Mlp, torch.Tensor, torch.Tensor], torch.Tensor] | None = None
     nests: bool = False
 
 
 UNITS = {
     "obs": UnitMethod(obs),
-    "structprune": UnitMethod(structprune, loss_of_a_quarter, softmax_sparsities, refit_first),
+    "structprune": UnitMethod(structprune, removal_losses, softmax_allocation, refit_first),
     "magnitude": UnitMethod(magnitude),
     "nested": UnitMethod(nested.sort_units, nested.prefix_losses, nests=True),
 }

@@ -149,5 +149,5 @@ def test_structprune_gains_by_refitting_the_first_matrices(family, tmp_path, mon
         return tiny.relative_error(found, tiny.logits(tiny.model(family), ids))
 
     complete = error("complete")
-    monkeypatch.setattr("compress.prune.alternation.ROUNDS", 0)
+    monkeypatch.setattr("compress.prune.structprune.ROUNDS", 0)
     assert complete < error("second matrix alone")

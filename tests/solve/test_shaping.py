@@ -14,11 +14,11 @@ from compress.decompose.networks import network
 from compress.decompose.svd import low_rank, spectrum
 from compress.formats import Dense, Integer, Stack
 from compress.prune import nested
-from compress.prune.alternation import Mlp, refit_first
 from compress.prune.experts import Usage, frequency, reap
 from compress.prune.masks import MASKS
 from compress.prune.pattern import Pattern
-from compress.prune.units import UNITS, softmax_sparsities
+from compress.prune.structprune import Mlp, refit_first, softmax_allocation
+from compress.prune.units import UNITS
 from compress.solve import Problem, Statistics
 from compress.solve.allocate import allocate
 from compress.solve.sweep import sweep
@@ -63,9 +63,18 @@ def test_refitted_units_lose_less_than_those_removed_by_magnitude(size):
 
 
 def test_important_layers_lose_less_and_none_too_much():
-    shares = softmax_sparsities([1, 2, 40], mean=0.5, most=0.58)
-    assert shares[2] < shares[1] <= shares[0] <= 0.58
-    assert sum(shares) == pytest.approx(1.5)
+    losses = [[importance * steps**2 for steps in range(8)] for importance in (1, 2, 40)]
+    shares = softmax_allocation(losses, mean=5)
+    assert shares[2] < shares[1] <= shares[0] <= 7
+    assert sum(shares) == pytest.approx(15)
+
+
+def test_structprunes_temperature_comes_near_the_least_loss():
+    importances = 1, 1.5, 2, 3, 4, 1e6
+    losses = [[importance * steps**2 for steps in range(40)] for importance in importances]
+    shares = softmax_allocation(losses, mean=10)
+    least = 60**2 / sum(1 / importance for importance in importances)
+    assert sum(i * share**2 for i, share in zip(importances, shares, strict=True)) < 1.05 * least
 
 
 def test_reap_spares_a_rare_specialist():

@@ -11,7 +11,7 @@ from compress.models.trace.structure import matrix_of
 from compress.pipeline.layerwise.statistics import BlockCalibration
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.shrink.sites import Site
-from compress.prune.alternation import Mlp
+from compress.prune.structprune import Mlp
 
 MOST_TOKENS = 1 << 15
 

@@ -161,7 +161,7 @@ class ShrinkPlanner:
         if step.uniform or not step.needs_data:
             taken = {site: min(limits[site], max(1, round(mean))) for site in sites}
         elif apportion and figures:
-            amounts = apportion([figures[site][0] for site in sites], mean, max(limits.values()))
+            amounts = apportion([figures[site] for site in sites], mean)
             # Rounding the running total keeps the sum.
             totals = [0, *(math.ceil(total - 1e-9) for total in accumulate(amounts))]
             taken = {

@@ -1,6 +1,6 @@
-"""StructPrune's alternation (Song et al., 2025), which refits both matrices of a pruned MLP.
+"""StructPrune (Song et al., 2025): a softmax shares out the pruning, and whole MLPs are refitted.
 
-With free variables z and a for its inner values, it lowers
+With free variables z and a for an MLP's inner values, the refit lowers
 α‖z − W₁x‖² + γ‖a − φ(z)‖² + ‖y − W₂a‖², one variable at a time. The paper solves for z under a
 ReLU. Here φ is linearised, which serves gated MLPs too, and a line search lengthens W₁'s step.
 
@@ -11,11 +11,45 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
 import torch
+from scipy.special import softmax
 
+from compress.kernels.precision import fast_matmuls
+
+TEMPERATURES = np.geomspace(0.05, 20, 32)  # In units of the median importance.
 ROUNDS = 2  # More gain nothing on held-out tokens.
 STEPS = (1.0, 2.0, 4.0, 8.0, 16.0)
 CHUNK_TOKENS = 2048
+
+
+def softmax_allocation(losses: list[list[float]], mean: float) -> list[float]:
+    """How many steps each layer gives up, of which `losses` has the cost of none, one and so on.
+
+    A layer's importance is what it loses at the mean. The temperature is the one that loses least.
+    """
+    most = np.array([len(curve) - 1 for curve in losses])
+
+    def lost(amounts: np.ndarray) -> np.ndarray:
+        pairs = zip(amounts, losses, strict=True)
+        return np.array([np.interp(amount, range(len(curve)), curve) for amount, curve in pairs])
+
+    importances = lost(np.full(len(losses), mean))
+    importances /= np.median(importances) + 1e-30
+    trials = (_shares(-importances / each, mean * len(losses), most) for each in TEMPERATURES)
+    return list(min(trials, key=lambda amounts: lost(amounts).sum()).tolist())
+
+
+def _shares(scores: np.ndarray, total: float, most: np.ndarray) -> np.ndarray:
+    """Splits the total by the scores' softmax. What a layer can't take goes to the others."""
+    shares, free = most.astype(float), np.ones(len(most), bool)
+    while free.any():
+        shares[free] = (total - most[~free].sum()) * softmax(scores[free])
+        if (shares <= most).all():
+            break
+        free &= shares <= most
+        shares = np.minimum(shares, most)
+    return shares
 
 
 @dataclass(frozen=True)
@@ -27,6 +61,7 @@ class Mlp:
     activate: Callable[[torch.Tensor], torch.Tensor]  # φ, from W₁x to [tokens, units]
 
 
+@fast_matmuls()
 def refit_first(mlp: Mlp, whole: torch.Tensor, pruned: torch.Tensor) -> torch.Tensor:
     """Returns a W₁ with which the units that are left come nearer to the output of all.
 
