@@ -10,13 +10,27 @@ from compress.decompose.factors import SolveFactor
 from compress.formats import Pivoted, Weight
 from compress.solve import Problem
 from compress.solve.corrections import best_factors
+from compress.solve.fisher import damped
 
 RIDGE = 1e-6
 
 
+def weighed(problem: Problem, matrix: torch.Tensor) -> torch.Tensor:
+    """Rᵀ · matrix, where R Rᵀ is G, the cost of errors in the outputs.
+
+    Its diagonal is the rows' importance. The rest is from the Fisher information, if there is any.
+    """
+    matrix = problem.row_importance().sqrt()[:, None] * matrix
+    if problem.fisher is None or problem.fisher.matrix is None:
+        return matrix
+    fisher = damped(problem.fisher.matrix, problem.fisher.tokens)
+    scales = fisher.diagonal().rsqrt()
+    return Problem(matrix.T, scales[:, None] * fisher * scales).factor().T @ matrix
+
+
 def spectrum(problem: Problem) -> torch.Tensor:
     """For each rank from 0 up, the loss of the best matrix of that rank."""
-    whitened = problem.row_importance().sqrt()[:, None] * problem.weight @ problem.factor()
+    whitened = weighed(problem, problem.weight) @ problem.factor()
     whitened = whitened if len(whitened) <= whitened.shape[1] else whitened.T
     energies = torch.linalg.eigvalsh((whitened @ whitened.T).double()).clamp(min=0)
     return 0.5 * energies.cumsum(0).flip(0)
@@ -30,8 +44,11 @@ def low_rank(problem: Problem, rank: int, solve: SolveFactor) -> Weight:
     """
     rows, columns = problem.weight.shape
     weights = problem.row_importance()
+    costly = weighed(problem, problem.weight) / weights.mean().sqrt()
+    _, right = best_factors(problem.with_weight(costly), rank)
+    nearest = following(problem, slice(None), right).weight
     root = (weights / weights.mean()).sqrt()[:, None]
-    left, right = best_factors(Problem(root * problem.weight, problem.hessian, problem.notes), rank)
+    left = torch.linalg.qr(root * nearest).Q
     # The rows that are furthest from depending on each other give the smallest mixtures.
     pivots = scipy.linalg.qr(left.T.cpu().numpy(), mode="r", pivoting=True)[1]
     order = torch.from_numpy(pivots).long().to(left.device)
@@ -39,14 +56,14 @@ def low_rank(problem: Problem, rank: int, solve: SolveFactor) -> Weight:
     left = left / root
     spread = torch.linalg.solve(left[chosen], left, left=False)
     carried = weights @ spread.square()
-    basis = solve(Problem(left[chosen] @ right, problem.hessian, problem.notes, carried))
+    basis = solve(Problem(nearest[chosen] @ right, problem.hessian, problem.notes, carried))
     mix = solve(following(problem, others, basis.decode()))
     format = Pivoted(rows=rows, columns=columns, basis=basis.format, mix=mix.format)
     places = torch.cat([chosen, others]).argsort().to(format.specs()["order"].dtype)
     return format.holding({"order": places}, basis, mix)
 
 
-def following(problem: Problem, rows: torch.Tensor, first: torch.Tensor) -> Problem:
+def following(problem: Problem, rows: torch.Tensor | slice, first: torch.Tensor) -> Problem:
     """The problem of the second factor, which makes these rows from the outputs of `first`."""
     weighted = (
         first.double() if problem.hessian is None else first.double() @ problem.hessian.double()

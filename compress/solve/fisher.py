@@ -15,6 +15,9 @@ from compress.kernels.moments import add_moments, mirror_upper
 
 SINK_RATIO = 100.0  # Of a sink's squared gradient, to that of the token at the 90th percentile.
 MOST_SINKS = 8  # In a batch.
+# Of G's diagonal. It stands for all that the product of two factors misses.
+DAMPING = 0.4
+SCARCITY = 7.5  # As for H, more of the median is added where there are few tokens for each row.
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,13 @@ class OutputFisher:
 
     def with_scaled_inputs(self, scales: torch.Tensor | None) -> "OutputFisher":
         return self if scales is None else replace(self, sinks=self.sinks * scales)
+
+
+def damped(matrix: torch.Tensor, tokens: int, damping: float = DAMPING) -> torch.Tensor:
+    """A G that was measured on this many tokens, with a larger diagonal."""
+    diagonal = matrix.diagonal()
+    floor = (1 / 8 + SCARCITY * len(diagonal) / tokens) * diagonal[diagonal > 0].median()
+    return matrix.diagonal_scatter(diagonal + damping * (diagonal + floor))
 
 
 class FisherSums:

@@ -11,13 +11,11 @@ from itertools import pairwise
 import torch
 
 from compress.formats import Weight
+from compress.solve.fisher import DAMPING, damped
 from compress.solve.problem import Problem
 from compress.solve.pull import Pull
 
 BANDS = 6
-# Of G's diagonal. It stands for all that the product of two factors misses.
-DAMPING = 0.4
-SCARCITY = 7.5  # As for H, more of the median is added where there are few tokens for each row.
 PREDICTIONS_DAMPING = 0.05  # With it, the predicted gains match those in a whole model's KL.
 
 # Takes a band's rows and their targets, and gives what they become.
@@ -31,12 +29,10 @@ class Bands:
         self, weight: torch.Tensor, fisher: torch.Tensor, tokens: int, damping: float = DAMPING
     ) -> None:
         self._weight = weight
-        damped = fisher.clone()
-        diagonal = damped.diagonal()
-        floor = (1 / 8 + SCARCITY * len(diagonal) / tokens) * diagonal[diagonal > 0].median()
-        diagonal += damping * (diagonal + floor)
-        self.order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
-        self._flipped = Problem(weight.T, damped).factor(self.order.flip(0))
+        fisher = damped(fisher, tokens, damping)
+        sizes = fisher.diagonal() * weight.square().mean(1)
+        self.order = sizes.argsort(descending=True, stable=True)
+        self._flipped = Problem(weight.T, fisher).factor(self.order.flip(0))
         self._edges = list(pairwise(sorted({len(weight) * n // BANDS for n in range(BANDS + 1)})))
 
     def costs(self) -> tuple[torch.Tensor, torch.Tensor]:

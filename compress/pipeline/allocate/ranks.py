@@ -25,7 +25,7 @@ def rank_measure(index: ModelIndex, recipe: Recipe) -> Measure:
         offered = families.get(name, ())
         return [loss for each in offered for loss in ladder_losses(each, problem, len(offered) > 1)]
 
-    return Measure(losses, key=("ladders", families))
+    return Measure(losses, key=("ladders", families), weighs_outputs=True)
 
 
 def choose_ranks(

@@ -287,7 +287,7 @@ class _Analysis:
                     problem, fisher = statistics.problem(matrices[name], 0), fishers[name]
                     if fisher.matrix is not None:
                         gain = gain_of_bands(matrices[name], fisher.matrix, fisher.tokens)
-                        problem = replace(problem, row_gain=gain)
+                        problem = replace(problem, row_gain=gain, fisher=fisher)
                     self._findings.record(f"{prefix}.{name}", problem, fisher.rows, ROW_FLOOR)
         model.unload(prefix)
         return 0.5 * sum(team.gather(left_out)) / self._tokens

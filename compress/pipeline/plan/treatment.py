@@ -78,6 +78,8 @@ class Treatment:
     @property
     def weighs_outputs(self) -> bool:
         """Whether it has use for the gradients at its outputs."""
+        if self.decomposition and self.decomposition.needs_sensitivity:
+            return True
         step = self.quantize
         is_able = step and step.solver.needs_data and (step.solver.by_row or self.weighs_rows)
         return bool(step and is_able and step.weigh_outputs)
