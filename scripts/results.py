@@ -77,7 +77,7 @@ class Retrieval:
 
     @property
     def key(self) -> tuple[str, ...]:
-        return self.model, self.cache, self.tokens, self.trials
+        return self.model, self.cache, self.tokens
 
 
 def read(path: Path = RESULTS) -> list[Row]:

@@ -5,11 +5,11 @@
 
 Each text hides five numbers, and serves five trials. A trial asks for one at the end of the text,
 where a policy that reads the last queries sees it. It then asks for another on the same cache.
-Each cache's counts are added to --results, and one that is there already is not measured again.
+One reading of a text serves every cache but GemFilter's, so a policy evicts only after the first
+question. The counts so far are written to --results after each text.
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import results
@@ -23,12 +23,13 @@ from compress.eval.text import read_text
 
 POLICIES = "window", "snapkv", "tangram", "triattention", "kvmerger", "gemfilter"
 SPECS = ["int4", *(f"int4+{policy}:0.25" for policy in POLICIES)]
+READER = "int4+snapkv"  # It keeps queries, and evicts nothing before the question.
 FACTS = 5
 
 
 def haystacks(given: argparse.Namespace) -> list[Haystack]:
     """Together, their facts lie at evenly spaced depths."""
-    tokenizer, count = AutoTokenizer.from_pretrained(given.checkpoint), given.texts
+    tokenizer, count = AutoTokenizer.from_pretrained(given.checkpoint), given.haystacks
     windows = read_text(given.text, tokenizer, count, given.tokens, papers=False).windows
     depths = (torch.arange(FACTS * count) + 0.5).div(FACTS * count).view(FACTS, count).T.tolist()
     text = windows.flatten().tolist()
@@ -44,23 +45,27 @@ def main() -> None:
     parser.add_argument("--text", required=True)
     parser.add_argument("--calib", help="for the calibrated methods")
     parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--texts", type=int, default=10)
+    parser.add_argument("--haystacks", type=int, default=10)
     parser.add_argument("--specs", nargs="+", default=SPECS)
     parser.add_argument("--results", type=Path, default=results.RETRIEVALS)
     given = parser.parse_args()
-    model, texts = compress.load(given.checkpoint), haystacks(given)
-    sizes, origin = (str(given.tokens), str(FACTS * given.texts)), (results.commit(), results.cpu())
-    earlier = results.read_table(Retrieval, given.results) if given.results.exists() else []
-    for spec in given.specs:
-        row = Retrieval(Path(given.checkpoint).name, spec, *sizes, "", "", *origin)
-        if row.key in {each.key for each in earlier}:
-            continue
-        new_cache = compress.make_cache(model, spec, calib=given.calib).factory.new_cache
-        decoding = Decoding(model, new_cache)
-        answers = [trial for text in texts for trial in decoding.answers_to_all(text)]
-        first, second = (str(int(sum(found))) for found in zip(*answers, strict=True))
-        results.record(row := replace(row, first=first, second=second), given.results)
-        print(row, flush=True)
+    model = compress.load(given.checkpoint)
+
+    def decoding(spec: str) -> Decoding:
+        cache = compress.make_cache(model, spec, calib=given.calib)
+        return Decoding(model, cache.factory.new_cache)
+
+    reader, decodings = decoding(READER), {spec: decoding(spec) for spec in given.specs}
+    found = {spec: torch.zeros(2) for spec in given.specs}
+    origin = results.commit(), results.cpu()
+    for done, haystack in enumerate(haystacks(given), 1):
+        read = reader.read(haystack)
+        for spec, each in decodings.items():
+            found[spec] += torch.tensor(list(each.answers_to_all(haystack, read))).sum(0)
+            counts = given.tokens, FACTS * done, *found[spec].int().tolist()
+            row = Retrieval(Path(given.checkpoint).name, spec, *map(str, counts), *origin)
+            results.record(row, given.results)
+            print(row, flush=True)
 
 
 if __name__ == "__main__":

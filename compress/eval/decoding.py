@@ -81,17 +81,27 @@ class Decoding:
             right.append(float(logits[0, :-1].argmax(-1).tolist() == answer))
         return right
 
-    def answers_to_all(self, haystack: "Haystack") -> Iterator[list[float]]:
-        """Runs a trial for each fact. They share one reading of the text, if nothing hooks it."""
-        shared, count = self._new_cache(), len(haystack.facts)
-        skipped = 0 if shared.factory.has_hooks else max(0, len(haystack.text) - OWN_TOKENS)
-        if skipped:
-            with shared.expecting(OWN_TOKENS):
-                self._run(torch.tensor([haystack.text[:skipped]]), shared)
+    def read(self, haystack: "Haystack") -> QuantizedKVCache:
+        """A cache of most of the text. A policy that waits for queries has evicted none of it."""
+        cache = self._new_cache()
+        with cache.expecting(OWN_TOKENS):
+            self._run(torch.tensor([haystack.text[:-OWN_TOKENS]]), cache)
+        return cache
+
+    def answers_to_all(self, haystack: "Haystack", read: QuantizedKVCache) -> Iterator[list[float]]:
+        """Runs a trial for each fact, from what was `read` with the same quantizer and any policy.
+
+        A method that hooks the prompt reads it all again.
+        """
+        count = len(haystack.facts)
         for first in range(count):
             cache = self._new_cache()
-            cache.rows[:] = [row.copy() for row in shared.rows]
-            yield self.answers(haystack.trial(first, (first + count // 2) % count, skipped), cache)
+            if not cache.factory.has_hooks:
+                cache.rows[:] = [row.copy() for row in read.rows]
+                for layer in cache.attention_layers:
+                    layer.states[0].plan = layer.plan
+            second = (first + count // 2) % count
+            yield self.answers(haystack.trial(first, second, cache.get_seq_length()), cache)
 
     def _run(self, ids: torch.Tensor, cache: object, kept: int = 1) -> torch.Tensor:
         ids = ids.to(self._model.device)
