@@ -32,7 +32,7 @@ from compress.solve.fisher import FisherSums
 from compress.solve.rows import gain_of_bands
 from compress.util.store import digest, open_cache
 
-REVISION = 8  # Of what is measured. Cached results of another are not used.
+REVISION = 9  # Of what is measured. Cached results of another are not used.
 LONGEST_SAMPLE = 1024
 TOKENS = {"cpu": 1 << 13, "cuda": 1 << 15}
 # Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
