@@ -21,6 +21,7 @@ from compress.prune.structprune import Mlp, refit_first, softmax_allocation
 from compress.prune.units import UNITS
 from compress.solve import Problem, Statistics
 from compress.solve.allocate import allocate
+from compress.solve.fisher import OutputFisher
 from compress.solve.sweep import sweep
 
 
@@ -90,6 +91,20 @@ def test_the_loss_of_a_rank_is_what_its_spectrum_leaves():
     losses, weight = spectrum(problem), low_rank(problem, 24, exact)
     assert problem.error(weight.decode()) == pytest.approx(float(losses[24] / losses[0]), rel=0.01)
     assert weight.format.nbytes == 4 * (24 * (40 + 64) - 24**2) + 2 * 40
+
+
+def test_low_rank_spares_the_outputs_that_cost_most_together():
+    plain = posed(random_matrix(40, 64))
+    gradients = random_matrix(40, 4, 5)
+    costs = gradients @ gradients.T + 0.01 * torch.eye(40)
+    fisher = OutputFisher(costs.diagonal(), costs, torch.zeros(0, 64), tokens=1 << 20)
+
+    def loss(fisher):
+        problem = plain.with_weight(plain.weight, costs.diagonal(), fisher)
+        error = plain.weight - low_rank(problem, 8, exact).decode()
+        return (costs @ error @ plain.hessian @ error.T).trace()
+
+    assert loss(fisher) < 0.5 * loss(None)
 
 
 def test_a_matrix_of_low_rank_is_recovered():
