@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from compress.decompose.factors import Factors, SolveFactor
-from compress.decompose.svd import low_rank, weighed, with_ridge
+from compress.decompose.svd import low_rank, with_ridge
 from compress.formats import Network, Weight
 from compress.solve import Problem
 from compress.solve.corrections import best_factors
@@ -76,7 +76,7 @@ def loss_of(problem: Problem, factors: Factors) -> float:
         "arbs,qsj->aqrbj", middle.reshape(f.a, f.r, f.b, f.s), first.reshape(f.q, f.s, -1)
     )
     error = problem.weight - (last @ inner.reshape(f.a, -1, columns)).flatten(0, 1)
-    return 0.5 * float((weighed(problem, error) @ problem.factor()).square().sum())
+    return 0.5 * float((problem.weighed(error) @ problem.factor()).square().sum())
 
 
 def _start(problem: Problem, f: Factors) -> Cores:

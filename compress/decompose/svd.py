@@ -10,27 +10,13 @@ from compress.decompose.factors import SolveFactor
 from compress.formats import Pivoted, Weight
 from compress.solve import Problem
 from compress.solve.corrections import best_factors
-from compress.solve.fisher import damped
 
 RIDGE = 1e-6
 
 
-def weighed(problem: Problem, matrix: torch.Tensor) -> torch.Tensor:
-    """Rᵀ · matrix, where R Rᵀ is G, the cost of errors in the outputs.
-
-    Its diagonal is the rows' importance. The rest is from the Fisher information, if there is any.
-    """
-    matrix = problem.row_importance().sqrt()[:, None] * matrix
-    if problem.fisher is None or problem.fisher.matrix is None:
-        return matrix
-    fisher = damped(problem.fisher.matrix, problem.fisher.tokens)
-    scales = fisher.diagonal().rsqrt()
-    return Problem(matrix.T, scales[:, None] * fisher * scales).factor().T @ matrix
-
-
 def spectrum(problem: Problem) -> torch.Tensor:
     """For each rank from 0 up, the loss of the best matrix of that rank."""
-    whitened = weighed(problem, problem.weight) @ problem.factor()
+    whitened = problem.weighed(problem.weight) @ problem.factor()
     whitened = whitened if len(whitened) <= whitened.shape[1] else whitened.T
     energies = torch.linalg.eigvalsh((whitened @ whitened.T).double()).clamp(min=0)
     return 0.5 * energies.cumsum(0).flip(0)
@@ -44,7 +30,7 @@ def low_rank(problem: Problem, rank: int, solve: SolveFactor) -> Weight:
     """
     rows, columns = problem.weight.shape
     weights = problem.row_importance()
-    costly = weighed(problem, problem.weight) / weights.mean().sqrt()
+    costly = problem.weighed(problem.weight) / weights.mean().sqrt()
     _, right = best_factors(problem.with_weight(costly), rank)
     nearest = following(problem, slice(None), right).weight
     root = (weights / weights.mean()).sqrt()[:, None]

@@ -28,9 +28,9 @@ def prefix_losses(problem: Problem, size: int, step: int) -> list[float]:
 def _removals(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
     """The units in the order in which they go, and the loss after each."""
     assert problem.hessian is not None
-    weight = problem.weight
+    weight = problem.weighed(problem.weight)
     # Removing a set of units loses half the sum of this, over that set's rows and columns.
-    pairs = (weight.T * problem.row_importance()) @ weight * problem.hessian
+    pairs = weight.T @ weight * problem.hessian
     costs, order = pairs.diagonal().clone(), []
     for count in map(len, costs.tensor_split(min(ROUNDS, len(costs)))):
         order.append(costs.argsort(stable=True)[:count])

@@ -19,17 +19,14 @@ Pruned = tuple[torch.Tensor, torch.Tensor]
 ROUNDS = 96  # Removing every unit would take this many. A round's units are scored together.
 
 
-def removals(
-    problem: Problem, size: int, step: int
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, float]]:
+def removals(problem: Problem, size: int, step: int) -> Iterator[tuple[torch.Tensor, float]]:
     """Removes, by Optimal Brain Surgeon, the units that the others can best make up for.
 
-    After each `step` units it yields those that are left, the weight, and the loss so far.
+    After each `step` units it yields those that are left, and the loss so far.
     """
-    weight = problem.weight.clone()
+    weight = problem.weighed(problem.weight)
     inverse = torch.cholesky_inverse(problem.factor())
     count = weight.shape[1] // size
-    rows = problem.row_importance()[:, None]
     columns = torch.arange(count * size, device=weight.device).view(count, size)
     left = torch.arange(count, device=weight.device)
     at_once = max(1, count // ROUNDS)
@@ -39,15 +36,15 @@ def removals(
             remaining = columns[left]
             parts = weight[:, remaining].permute(1, 2, 0)
             shifts = torch.linalg.solve(inverse[remaining[:, :, None], remaining[:, None]], parts)
-            order = ((parts * shifts).sum(1) @ rows)[:, 0].argsort(stable=True)
+            order = (parts * shifts).sum((1, 2)).argsort(stable=True)
             cut = min(at_once, step - taken)
             gone, left = remaining[order[:cut]].flatten(), left[order[cut:]].sort().values
             update = torch.linalg.solve(inverse[gone[:, None], gone], inverse[gone])
             shift = torch.linalg.solve(inverse[gone[:, None], gone], weight[:, gone], left=False)
-            loss += 0.5 * float((rows * shift * weight[:, gone]).sum())
+            loss += 0.5 * float((shift * weight[:, gone]).sum())
             weight.addmm_(weight[:, gone], update, alpha=-1)
             inverse.addmm_(inverse[:, gone], update, alpha=-1)
-        yield left, weight, loss
+        yield left, loss
 
 
 def obs(problem: Problem, size: int, count: int, producers: torch.Tensor) -> Pruned:
@@ -55,7 +52,7 @@ def obs(problem: Problem, size: int, count: int, producers: torch.Tensor) -> Pru
 
     As in ZipLM (Kurtic et al., 2023): https://arxiv.org/abs/2302.04089
     """
-    left, _, _ = next(removals(problem, size, len(producers) - count))
+    left, _ = next(removals(problem, size, len(producers) - count))
     return left, refitted(problem, left, size)
 
 
@@ -98,7 +95,7 @@ def _highest(scores: torch.Tensor, count: int) -> torch.Tensor:
 
 def removal_losses(problem: Problem, size: int, step: int) -> list[float]:
     """The loss of removing no units, `step` of them, twice as many, and so on."""
-    return [0.0, *(loss for _, _, loss in removals(problem, size, step))]
+    return [0.0, *(loss for _, loss in removals(problem, size, step))]
 
 
 class UnitMethod(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 
 from compress.formats import Transform
 from compress.kernels.linalg import cholesky_in_place, product, reordered
-from compress.solve.fisher import OutputFisher
+from compress.solve.fisher import OutputFisher, damped
 
 DAMPING = 0.01
 
@@ -25,7 +25,7 @@ class Problem:
     # How much an error in each output adds to the model's KL, if that has been measured.
     row_weights: torch.Tensor | None = None
     row_gain: float = 1.0  # The fraction of that loss that feedback between the rows would leave.
-    # For a method whose rows are not free, and which feeds errors back between them itself.
+    # For a method whose rows are not free, and which weighs their errors together itself.
     fisher: OutputFisher | None = None
     # The last factor and the last transformed H, which problems with this H share.
     _known: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -45,6 +45,18 @@ class Problem:
         return (
             self.weight.new_ones(len(self.weight)) if self.row_weights is None else self.row_weights
         )
+
+    def weighed(self, matrix: torch.Tensor) -> torch.Tensor:
+        """Rᵀ · matrix, where R Rᵀ is G, the cost of errors in the outputs.
+
+        G's diagonal is the rows' importance, and its correlations are the Fisher information's.
+        """
+        matrix = self.row_importance().sqrt()[:, None] * matrix
+        if self.fisher is None or self.fisher.matrix is None:
+            return matrix
+        fisher = damped(self.fisher.matrix, self.fisher.tokens)
+        scales = fisher.diagonal().rsqrt()
+        return Problem(matrix.T, scales[:, None] * fisher * scales).factor().T @ matrix
 
     def importance(self) -> torch.Tensor:
         """The diagonal of H."""

@@ -32,7 +32,7 @@ from compress.solve.fisher import FisherSums
 from compress.solve.rows import gain_of_bands
 from compress.util.store import digest, open_cache
 
-REVISION = 9  # Of what is measured. Cached results of another are not used.
+REVISION = 10  # Of what is measured. Cached results of another are not used.
 LONGEST_SAMPLE = 1024
 TOKENS = {"cpu": 1 << 13, "cuda": 1 << 15}
 # Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
@@ -47,7 +47,7 @@ class Measure:
     Attributes:
         figures: Takes a matrix's name and problem, and gives figures for its options.
         key: All that those depend on, for the cache.
-        weighs_outputs: Whether the solver will protect attention sinks, and feed back between rows.
+        weighs_outputs: Whether the solver will protect attention sinks, and weigh rows together.
     """
 
     figures: Callable[[str, Problem], list[float]]

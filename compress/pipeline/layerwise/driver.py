@@ -68,7 +68,7 @@ class Compressor:
             workspace.inputs_folder, plan.job.device, team.size > 1
         )
         self._batches = batches
-        self._fishers = Fishers(plan, team, workspace.scratch / "fishers")
+        self._fishers = Fishers.for_plan(plan, team, workspace.scratch / "fishers")
         self._feed: Feed | None = None
         index, mine = plan.index, batches[team.rank :: team.size]
         if batches and index.is_chain:
@@ -148,7 +148,7 @@ class Compressor:
         model.load(tensors)
         for name in part.layouts:  # The loaded copy is enough.
             tensors[f"{name}.weight"] = tensors[f"{name}.weight"].new_empty(0)
-        self._solver = replace(self._solver, fishers=self._fishers.of(part))
+        self._solver = replace(self._solver, fishers=self._fishers.of(block))
         solved, changed = self._solve_block(index, part)
         self._write(index + 1, tensors | changed, solved | exact)
         if not self._keeps_blocks:

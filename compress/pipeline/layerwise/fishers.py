@@ -16,36 +16,48 @@ from compress.models.blockwise.chain import Trace
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.source.kinds import continues_text
 from compress.pipeline.distributed import Team
+from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.needs import gradient_tokens
 from compress.pipeline.plan.parts import Part
 from compress.pipeline.plan.plan import Plan
 from compress.solve.fisher import FisherSums, OutputFisher
 
+# For each block, its matrices and the module at whose output each is measured.
+Sites = dict[str, dict[str, str]]
+
 
 class Fishers:
-    """Measures the matrices of a plan that use it. What it finds is kept as hidden states are."""
+    """Measures the matrices in `sites`. What it finds is kept as hidden states are."""
 
-    def __init__(self, plan: Plan, team: Team, folder: Path) -> None:
-        self._plan, self._team, self._folder = plan, team, folder
+    def __init__(
+        self, index: ModelIndex, sites: Sites, device: torch.device, team: Team, folder: Path
+    ) -> None:
+        self._index, self._sites, self._device = index, sites, device
+        self._team, self._folder = team, folder
         self._rows, self._matrices, self._sinks = (
-            Activations(folder / name, plan.job.device) for name in ("rows", "matrices", "sinks")
+            Activations(folder / name, device) for name in ("rows", "matrices", "sinks")
         )
         self._slots: dict[str, int] = {}  # By site.
         self._whole: set[str] = set()  # The sites that have all of G.
         self._tokens = 0
 
-    def of(self, part: Part) -> dict[str, OutputFisher]:
+    @staticmethod
+    def for_plan(plan: Plan, team: Team, folder: Path) -> "Fishers":
+        sites = {str(part.block): _sites(part) for part in plan.parts[1:]}
+        return Fishers(plan.index, sites, plan.job.device, team, folder)
+
+    def of(self, block: str) -> dict[str, OutputFisher]:
         """Those of a block's matrices that were measured."""
-        sites = {name: site for name, site in _sites(part).items() if site in self._slots}
+        sites = {name: site for name, site in self._sites[block].items() if site in self._slots}
         found = {site: self._read(site) for site in set(sites.values())}
         return {name: found[site] for name, site in sites.items()}
 
     def measure(self, model: BlockwiseModel, batches: list[Any], first_block: int) -> None:
         """Takes the first of all processes' batches. Blocks before `first_block` are left out."""
-        index, device, team = self._plan.index, self._plan.job.device, self._team
-        parts = self._plan.parts[1:]
+        index, device, team = self._index, self._device, self._team
+        blocks = index.structure.blocks
         is_text = continues_text(index.source.model) and all(map(torch.is_tensor, batches))
-        is_wanted = any(map(_sites, parts[first_block:]))
+        is_wanted = any(self._sites[block] for block in blocks[first_block:])
         if not (batches and is_wanted and is_text and index.is_chain and index.structure.head):
             return
         tokens = gradient_tokens(index, device)
@@ -55,28 +67,27 @@ class Fishers:
         with (
             model.working_on(device),
             TemporaryDirectory(dir=self._folder) as states,
-            progress("Measuring gradients", 3 * len(parts) - 2 * first_block) as advance,
+            progress("Measuring gradients", 3 * len(blocks) - 2 * first_block) as advance,
         ):
             mine = batches[team.rank :: team.size]
-            trace = Trace(model, mine, Path(states), kept=len(parts) + 1, with_head=False)
+            trace = Trace(model, mine, Path(states), kept=len(blocks) + 1, with_head=False)
             with calibration_precision(device):
                 for _ in trace.run_blocks():
                     advance(1)
             gradients = _last_gradients(trace)
-            for block in reversed(range(first_block, len(parts))):
-                sums = self._empty_sums(parts[block], len(batches))
+            for block in reversed(range(first_block, len(blocks))):
+                sums = self._empty_sums(blocks[block], len(batches))
                 self._back_through(trace, block, gradients, sums)
                 for site, each in sums.items():
                     team.reduce(each.sums())
                     self._keep(site, each.finish(self._tokens))
                 advance(2)
 
-    def _empty_sums(self, part: Part, batches: int) -> dict[str, FisherSums]:
-        index, block = self._plan.index, str(part.block)
-        sums = {}
-        for site, name in {site: name for name, site in _sites(part).items()}.items():
+    def _empty_sums(self, block: str, batches: int) -> dict[str, FisherSums]:
+        index, sums = self._index, {}
+        for site, name in {site: name for name, site in self._sites[block].items()}.items():
             is_whole = index.takes_row_feedback(block, name.removeprefix(f"{block}."))
-            sums[site] = FisherSums(index.shape(name), batches, is_whole, self._plan.job.device)
+            sums[site] = FisherSums(index.shape(name), batches, is_whole, self._device)
         return sums
 
     def _back_through(

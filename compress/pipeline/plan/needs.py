@@ -10,7 +10,7 @@ from compress.errors import CompressError
 from compress.models.blockwise.activations import BATCH_TOKENS, room_in_memory
 from compress.models.source.kinds import continues_text
 from compress.pipeline.plan.index import ModelIndex
-from compress.recipe import Decompose, Recipe
+from compress.recipe import Recipe
 from compress.text import written
 from compress.util.memory import free_memory
 
@@ -54,7 +54,7 @@ def estimate_needs(index: ModelIndex, recipe: Recipe, device: torch.device, writ
 
     states = FP32 * samples * seq_len * (12 * hidden + columns)
     is_weighed = any(step.weigh_outputs for step in recipe.quantizers)
-    is_weighed |= any(step.needs_sensitivity for step in recipe.of(Decompose))
+    is_weighed |= recipe.needs_sensitivity or bool(recipe.structured_pruning)
     if is_weighed and index.is_chain and continues_text(index.source.model):
         # The backward pass keeps every block's inputs.
         tokens = min(samples * seq_len, gradient_tokens(index, device))

@@ -29,6 +29,9 @@ from compress.models.source.weights import FileWeights
 from compress.models.trace.block_call import StopForward
 from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
+from compress.pipeline.allocate.sensitivity import ROW_FLOOR
+from compress.pipeline.distributed import ALONE
+from compress.pipeline.layerwise.fishers import Fishers
 from compress.pipeline.layerwise.statistics import BlockCalibration
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.parts import ProjectionGroup
@@ -77,6 +80,12 @@ class Shrinker:
         self._correction = max(
             (step.error_correction for step in calibrated if not step.nests), default=0
         )
+        chooses_units = any(step.what in ("width", "heads") for step in calibrated)
+        sites = {
+            block: {name: name for name in _unrouted(block, stages) if chooses_units}
+            for block, stages in index.stages.items()
+        }
+        self._fishers = Fishers(index, sites, model.device, ALONE, workspace.scratch / "fishers")
 
     def run(self) -> Source:
         """Returns the pruned model, whose weights are in the workspace."""
@@ -86,6 +95,7 @@ class Shrinker:
         if feed.batches and done < len(blocks):
             done = feed.resume(done)
             workspace.forget_after(done, ())
+            self._fishers.measure(model, feed.batches, done)
             feed.start(done, embedding=lambda: None)
         with (
             progress("Pruning", len(blocks), min(done, len(blocks))) as advance,
@@ -157,7 +167,8 @@ class Shrinker:
                     kept[site], weight = method.prune(problem, *arguments)
                     if method.refit_first and calibration and site.what == "width":
                         mlp = sampled_mlp(self._model.module, site, self._index, calibration)
-                        self._set_producers(site, method.refit_first(mlp, problem.weight, weight))
+                        second = map(problem.weighed, (problem.weight, weight))
+                        self._set_producers(site, method.refit_first(mlp, *second))
                         ((_, problem),) = self._problems(block, stage, calibration)
                         weight = refitted(problem, kept[site], site.size)
                 self._set_matrix(name, weight)
@@ -172,18 +183,24 @@ class Shrinker:
         """Those of the stage's matrices that are not ignored, on their inputs as they are now."""
         names = [f"{block}.{name}" for name in stage.units[0]]
         matrices = {name: matrix_of(self._model.module.get_submodule(name)) for name in names}
-        statistics = None
+        statistics, fishers = None, self._fishers.of(block)
         if calibration:
             layout = Layout(Dense.holding(matrices[names[0]]).format)
             group = ProjectionGroup(stage.units[0], Treatment(torch.float32), layout)
             statistics = calibration.gather(stage, {group: InputProcessing()})[group]
+            for name in filter(fishers.__contains__, names):
+                statistics.emphasise(fishers[name].sinks)
             statistics.finish()
         for name, matrix in matrices.items():
-            if name not in self._index.ignored:
-                yield (
-                    name,
-                    statistics.problem(matrix, self._correction) if statistics else Problem(matrix),
-                )
+            if name in self._index.ignored:
+                continue
+            problem = (
+                statistics.problem(matrix, self._correction) if statistics else Problem(matrix)
+            )
+            if fisher := fishers.get(name):
+                rows = fisher.rows / fisher.rows.mean() + ROW_FLOOR
+                problem = problem.with_weight(problem.weight, rows, fisher)
+            yield name, problem
 
     def _set_matrix(self, name: str, matrix: torch.Tensor) -> None:
         # Not in place: the old one may be the memory of the caller's own model.
@@ -241,6 +258,10 @@ class Shrinker:
         expected = output()
         best = EXPERTS[self._steps["experts"].method](usage, self._shrinkage.experts or 0, error)
         mixture.keep(best.kept, best.mix)
+
+
+def _unrouted(block: str, stages: list[Stage]) -> list[str]:
+    return [f"{block}.{name}" for stage in stages if not stage.experts for name in stage.units[0]]
 
 
 def _remove(model: nn.Module, site: Site, units: torch.Tensor) -> None:

@@ -79,7 +79,7 @@ class ShrinkPlanner:
             return UNITS[self.steps[site.what].method].measure(problem, site.size, site.step)
 
         methods = [(step.what, step.method) for step in self.steps.values()]
-        return Measure(figures, key=("units", methods, list(by_consumer)))
+        return Measure(figures, ("units", methods, list(by_consumer)), weighs_outputs=True)
 
     def choose(self, sensitivity: Sensitivity | None) -> Shrinkage:
         """Without a sensitivity analysis, every site loses about as much."""
