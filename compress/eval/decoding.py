@@ -76,8 +76,9 @@ class Decoding:
         """Whether greedy decoding would give each answer."""
         right = []
         for question, answer in trial:
-            self._run(torch.tensor([question[:-1]]), cache)
-            logits = self._run(torch.tensor([question[-1:] + answer]), cache, len(answer) + 1)
+            # As in `generate`, a policy sees the question's last token before it evicts.
+            first = self._run(torch.tensor([question]), cache)
+            logits = torch.cat([first, self._run(torch.tensor([answer]), cache, len(answer))], 1)
             right.append(float(logits[0, :-1].argmax(-1).tolist() == answer))
         return right
 
