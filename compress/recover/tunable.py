@@ -8,11 +8,13 @@ from torch import nn
 
 from compress.formats import Format, Integer, KQuant, Masked, Node, Rounded, Tensors, Weight
 from compress.formats.bits import pack_bits, unpack_bits
+from compress.formats.factored import Factored
 from compress.formats.k_quants import BLOCK
 from compress.models.modules.packed import PackedLinear
 
 VALUE_UNIT = 0.2  # A row's values all move the same way at first, which adds up.
 SCALE_UNIT, VECTOR_UNIT = 1.0, 0.45  # Longer steps add more noise than they remove.
+FACTOR_PACE = 0.2  # One factor amplifies the noise in the other's steps.
 CODE_UNIT = 30.0  # Codes must move by half a step to change at all.
 
 
@@ -26,11 +28,11 @@ class Offset(nn.Module):
         self.change = nn.Parameter(torch.zeros_like(start, dtype=torch.float32))
 
     @staticmethod
-    def of(name: str, start: torch.Tensor) -> "Offset":
+    def of(name: str, start: torch.Tensor, pace: float = 1.0) -> "Offset":
         if start.ndim < 2 or "scales" in name:
             unit = VECTOR_UNIT if start.ndim < 2 else SCALE_UNIT
-            return Offset(start, unit * start.float().abs())
-        return Offset(start, VALUE_UNIT * start.float().square().mean(-1, True).sqrt())
+            return Offset(start, pace * unit * start.float().abs())
+        return Offset(start, pace * VALUE_UNIT * start.float().square().mean(-1, True).sqrt())
 
     def forward(self) -> torch.Tensor:
         return self.start + self.unit * self.change
@@ -63,7 +65,8 @@ class Tunable(nn.Module):
         self.bias = bias
         self._tensors = weight.tensors
         names = [name for name in weight.format.trainable() if name != "static_scale"]
-        self.offsets = {name: Offset.of(name, weight.tensors[name]) for name in names}
+        pace = FACTOR_PACE if isinstance(weight.format, Factored) else 1.0
+        self.offsets = {name: Offset.of(name, weight.tensors[name], pace) for name in names}
         leaves = weight.format.leaves() if trains_codes else ()
         self._grids = {f"{prefix}codes": leaf for prefix, leaf in leaves if type(leaf) is Integer}
         for name, grid in self._grids.items():
