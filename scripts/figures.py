@@ -83,8 +83,11 @@ def retrieval_table(rows: list[results.Retrieval]) -> str:
         low, high = result.proportion_ci(method="wilson")
         return f"{result.statistic:.0%} ({low:.0%} to {high:.0%})"
 
-    lines = [[f"`{r.cache}`", share(r.first, r.trials), share(r.second, r.trials)] for r in rows]
-    return markdown(["Cache", "First question", "Second question"], lines)
+    lines = [
+        [f"`{row.cache}`", row.trials, share(row.first, row.trials), share(row.second, row.trials)]
+        for row in rows
+    ]
+    return markdown(["Cache", "Trials", "First question", "Second question"], lines)
 
 
 def filled(columns: Mapping[str, Callable[[Any], str]], rows: list[Any]) -> dict[str, list[str]]:

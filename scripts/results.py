@@ -79,6 +79,15 @@ class Retrieval:
     def key(self) -> tuple[str, ...]:
         return self.model, self.cache, self.tokens
 
+    def with_more(self, trials: list[list[float]]) -> Self:
+        first, second = (int(sum(found)) for found in zip(*trials, strict=True))
+        return replace(
+            self,
+            trials=str(int(self.trials) + len(trials)),
+            first=str(int(self.first) + first),
+            second=str(int(self.second) + second),
+        )
+
 
 def read(path: Path = RESULTS) -> list[Row]:
     return read_table(Row, path)

@@ -6,10 +6,11 @@
 Each text hides five numbers, and serves five trials. A trial asks for one at the end of the text,
 where a policy that reads the last queries sees it. It then asks for another on the same cache.
 One reading of a text serves every cache but GemFilter's, so a policy evicts only after the first
-question. The counts so far are written to --results after each text.
+question. The counts so far are written to --results after each text, and the same command resumes.
 """
 
 import argparse
+from functools import cache
 from pathlib import Path
 
 import results
@@ -52,20 +53,22 @@ def main() -> None:
     model = compress.load(given.checkpoint)
 
     def decoding(spec: str) -> Decoding:
-        cache = compress.make_cache(model, spec, calib=given.calib)
-        return Decoding(model, cache.factory.new_cache)
+        factory = compress.make_cache(model, spec, calib=given.calib).factory
+        return Decoding(model, factory.new_cache)
 
     reader, decodings = decoding(READER), {spec: decoding(spec) for spec in given.specs}
-    found = {spec: torch.zeros(2) for spec in given.specs}
     origin = results.commit(), results.cpu()
-    for done, haystack in enumerate(haystacks(given), 1):
-        read = reader.read(haystack)
+    earlier = results.read_table(Retrieval, given.results) if given.results.exists() else []
+    rows = {row.key: row for row in earlier}
+    for done, haystack in enumerate(haystacks(given)):
+        read = cache(reader.read)
         for spec, each in decodings.items():
-            found[spec] += torch.tensor(list(each.answers_to_all(haystack, read))).sum(0)
-            counts = given.tokens, FACTS * done, *found[spec].int().tolist()
-            row = Retrieval(Path(given.checkpoint).name, spec, *map(str, counts), *origin)
-            results.record(row, given.results)
-            print(row, flush=True)
+            key = Path(given.checkpoint).name, spec, str(given.tokens)
+            row = rows.get(key, Retrieval(*key, "0", "0", "0", *origin))
+            if int(row.trials) == FACTS * done:
+                rows[key] = row.with_more(list(each.answers_to_all(haystack, read)))
+                results.record(rows[key], given.results)
+                print(rows[key], flush=True)
 
 
 if __name__ == "__main__":

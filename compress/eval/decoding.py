@@ -22,6 +22,7 @@ ROOM_FOR_QUESTIONS = 256
 OWN_TOKENS = 64  # Of a shared text, those that each trial reads itself, for a policy to look at.
 
 Exchange = tuple[list[int], list[int]]  # A prompt, and the answer that is wanted.
+Reader = Callable[["Haystack"], QuantizedKVCache]
 
 
 def decoded_count(window: int) -> int:
@@ -89,8 +90,8 @@ class Decoding:
             self._run(torch.tensor([haystack.text[:-OWN_TOKENS]]), cache)
         return cache
 
-    def answers_to_all(self, haystack: "Haystack", read: QuantizedKVCache) -> Iterator[list[float]]:
-        """Runs a trial for each fact, from what was `read` with the same quantizer and any policy.
+    def answers_to_all(self, haystack: "Haystack", read: Reader) -> Iterator[list[float]]:
+        """Runs a trial for each fact, from what `read` gives: the same quantizer, with any policy.
 
         A method that hooks the prompt reads it all again.
         """
@@ -98,7 +99,7 @@ class Decoding:
         for first in range(count):
             cache = self._new_cache()
             if not cache.factory.has_hooks:
-                cache.rows[:] = [row.copy() for row in read.rows]
+                cache.rows[:] = [row.copy() for row in read(haystack).rows]
                 for layer in cache.attention_layers:
                     layer.states[0].plan = layer.plan
             second = (first + count // 2) % count
@@ -109,7 +110,7 @@ class Decoding:
         return self._model(ids, logits_to_keep=kept, cache=cache).logits[:, -kept:]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Haystack:
     """A text in which facts are hidden, as tokens.
 

@@ -197,7 +197,7 @@ def test_trials_that_share_a_text_are_answered_as_they_would_be_alone(policy):
     haystack = Haystack.of(tiny.ids(1, 300)[0].tolist(), 300, (0.2, 0.7), 0, tiny.tokenizer())
     decoding = Decoding(model, new_cache)
     model.lm_head.register_forward_hook(lambda *call: logits.append(call[2]))
-    read = Decoding(model, compress.make_cache(model, "snapkv").factory.new_cache).read(haystack)
+    read = Decoding(model, compress.make_cache(model, "snapkv").factory.new_cache).read
     assert len(list(decoding.answers_to_all(haystack, read))) == 2
     shared = logits[-1]
     decoding.answers(haystack.trial(1, 0), new_cache())
