@@ -17,6 +17,7 @@ from compress.checkpoint.shards import shard_name
 from compress.display import progress
 from compress.errors import naming_overflow
 from compress.formats import Dense, Tensors
+from compress.kernels.precision import fast_matmuls
 from compress.models.blockwise.chain import ChainFeed
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.blockwise.resumable import ResumableInputs
@@ -246,6 +247,7 @@ class Shrinker:
             with mixture.experts.register_forward_pre_hook(count, with_kwargs=True):
                 mixture.module.forward(x)
 
+        @fast_matmuls()
         def output() -> torch.Tensor:
             y = mixture.module(torch.cat(sample)[None, :SEARCH_TOKENS])
             return y if isinstance(y, torch.Tensor) else y[0]
