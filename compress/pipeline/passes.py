@@ -65,7 +65,8 @@ class Passes:
         if planner.needs_sensitivity:
             sensitivity = self._analyse(model, index, planner.measure)
         shrinkage = planner.choose(sensitivity)
-        batches, workspace = in_batches(self.data.train), self.workspace.part("pruned")
+        batches = _with_openings(in_batches(self.data.train), index)
+        workspace = self.workspace.part("pruned")
         with model.working_on(self.job.device):
             source = Shrinker(model, index, planner.steps, shrinkage, batches, workspace).run()
         return replace(shrinkage, source=source)
@@ -97,10 +98,7 @@ class Passes:
             return []
         batches = in_batches(self.data.train)
         self.team.check_can_share(len(batches))
-        # Elsewhere, gradients find the sinks. A recurrent layer would pad each opening to a chunk.
-        has_experts = any(stage.experts for part in plan.parts for stage in part.stages)
-        is_recurrent = has_recurrent_layers(plan.index.source.model)
-        return batches + openings(batches) if has_experts and not is_recurrent else batches
+        return _with_openings(batches, plan.index)
 
     def draft(self, plan: Plan, workspace: Workspace) -> Draft:
         """The shards of a plan that has been carried out."""
@@ -202,3 +200,10 @@ class Passes:
         location, trusted = hub.Location(draft.folder), draft.source.trust_remote_code
         model: torch.nn.Module = load_any(location, torch.float32, self.job.device, trusted)
         return model
+
+
+def _with_openings(batches: list[Any], index: ModelIndex) -> list[Any]:
+    """Without experts, gradients find the sinks. A recurrence would pad each opening to a chunk."""
+    has_experts = any(stage.experts for stages in index.stages.values() for stage in stages)
+    is_recurrent = has_recurrent_layers(index.source.model)
+    return batches + openings(batches) if has_experts and not is_recurrent else batches

@@ -17,6 +17,7 @@ class Usage:
 
     tokens: torch.Tensor  # [experts]: how many tokens were routed to each.
     output: torch.Tensor  # [experts]: the sum of gate · ‖output‖ over those tokens.
+    opening: torch.Tensor  # [experts]: its mean over all first tokens, times their weight.
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,12 @@ def frequency(usage: Usage, count: int, error: Error) -> Experts:
 def reap(usage: Usage, count: int, error: Error) -> Experts:
     """Keeps the experts with the largest mean gated output, which spares rare specialists.
 
+    Ours also spares those that first tokens need, or these would fail to become attention sinks.
+
     REAP (Lasby et al., 2025): https://arxiv.org/abs/2510.13999
     """
-    return Experts((usage.output / usage.tokens.clamp(min=1)).topk(count).indices.sort().values)
+    scores = usage.output / usage.tokens.clamp(min=1) + usage.opening
+    return Experts(scores.topk(count).indices.sort().values)
 
 
 def eep(usage: Usage, count: int, error: Error) -> Experts:

@@ -79,11 +79,16 @@ def test_structprunes_temperature_comes_near_the_least_loss():
 
 
 def test_reap_spares_a_rare_specialist():
-    usage = Usage(torch.tensor([100.0, 90, 2]), torch.tensor([50.0, 9, 4]))
+    usage = Usage(torch.tensor([100.0, 90, 2]), torch.tensor([50.0, 9, 4]), torch.zeros(3))
     assert [method(usage, 2, None).kept.tolist() for method in (reap, frequency)] == [
         [0, 2],
         [0, 1],
     ]
+
+
+def test_reap_spares_an_expert_that_first_tokens_need():
+    usage = Usage(torch.full((3,), 10.0), torch.tensor([9.0, 2, 4]), torch.tensor([0.0, 1, 0]))
+    assert reap(usage, 2, None).kept.tolist() == [0, 1]
 
 
 def test_the_loss_of_a_rank_is_what_its_spectrum_leaves():

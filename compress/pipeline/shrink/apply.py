@@ -6,6 +6,7 @@ least squares to what the original gave, which also makes up for blocks that are
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -33,6 +34,7 @@ from compress.models.trace.structure import matrix_of
 from compress.pipeline.allocate.sensitivity import ROW_FLOOR
 from compress.pipeline.distributed import ALONE
 from compress.pipeline.layerwise.fishers import Fishers
+from compress.pipeline.layerwise.sinks import FIRST_TOKEN_WEIGHT
 from compress.pipeline.layerwise.statistics import BlockCalibration
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.parts import ProjectionGroup
@@ -229,22 +231,26 @@ class Shrinker:
     def _choose_experts(
         self, mixture: Mixture, stage: Stage, calibration: BlockCalibration
     ) -> None:
-        usage = Usage(*torch.zeros(2, mixture.count, device=self._model.device))
+        usage = Usage(*torch.zeros(3, mixture.count, device=self._model.device))
         sample: list[torch.Tensor] = []
 
-        def count(_: nn.Module, args: Any, kwargs: Any) -> None:
+        texts = sum(map(len, self._feed.batches))
+
+        def count(length: int, _: nn.Module, args: Any, kwargs: Any) -> None:
             x, chosen, gates = [*args, *kwargs.values()][:3]
             for expert in range(mixture.count):
                 tokens, rank = torch.where(chosen == expert)
+                sizes = gates[tokens, rank] * mixture.experts.run(expert, x[tokens]).norm(dim=1)
+                first = sizes[tokens % length == 0]
                 usage.tokens[expert] += len(tokens)
-                usage.output[expert] += gates[tokens, rank] @ mixture.experts.run(
-                    expert, x[tokens]
-                ).norm(dim=1)
+                usage.output[expert] += sizes.sum()
+                usage.opening[expert] += FIRST_TOKEN_WEIGHT * first.sum() / texts
             raise StopForward
 
         def see(x: torch.Tensor) -> None:
             sample.append(x.flatten(0, -2)[:: max(1, len(self._feed.batches))])
-            with mixture.experts.register_forward_pre_hook(count, with_kwargs=True):
+            hook = partial(count, x.shape[-2])
+            with mixture.experts.register_forward_pre_hook(hook, with_kwargs=True):
                 mixture.module.forward(x)
 
         @fast_matmuls()
