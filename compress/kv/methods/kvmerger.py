@@ -1,31 +1,32 @@
 """KVMerger (Wang et al., 2024), https://arxiv.org/abs/2407.08454.
 
 Runs end where neighbouring keys are least alike, which sets the paper's threshold to just what the
-budget needs.
+budget needs. Ours spares the neighbours of the most attended tokens too, or it would blend the
+pieces of a name or a number.
 """
 
-from typing import ClassVar
-
 import torch
+from pydantic import Field
 from torch.nn.functional import cosine_similarity, pad
 
 from compress.formats import Tensors
 from compress.kv import grids
-from compress.kv.registry import CachedTokens, CachePolicy, Selection, register_cache
-
-HEAVY_SHARE = 0.25  # Of the free budget. These tokens get the most attention, and are not merged.
+from compress.kv.methods.snapkv import SnapKv
+from compress.kv.registry import CachedTokens, Selection, register_cache
 
 
 @register_cache("kvmerger")
-class KvMerger(CachePolicy):
+class KvMerger(SnapKv):
     """Merges runs of similar keys, and their values."""
 
-    reads_queries: ClassVar[bool] = True
+    # The share of the free budget for the tokens that SnapKV would keep, which are not merged.
+    unmerged: float = Field(default=0.5, ge=0, le=1)
 
     def select(self, cached: CachedTokens, budget: int, tables: Tensors) -> Selection:
         attention, keys, real = cached.attention(self.window), cached.keys, cached.tokens >= 0
         fixed = self.sinks + self.window
-        alone = self.best(cached, attention, fixed + int(HEAVY_SHARE * (budget - fixed)))
+        heavy = fixed + int(self.unmerged * (budget - fixed))
+        alone = self.best(cached, self.scores(cached, tables), heavy)
         change = pad(1 - cosine_similarity(keys[:, 1:], keys[:, :-1], dim=-1), (1, 0), value=2)
         starts = self.best(cached, change + 8 * alone + 4 * alone.roll(1, 1), budget)
         runs = (starts.cumsum(1) - 1).clamp(min=0)
