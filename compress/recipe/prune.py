@@ -90,6 +90,11 @@ class Prune(Section):
         return Pattern(1 - fraction, run) if what in ("N:M", "unstructured") else None
 
     @property
+    def chooses_units(self) -> bool:
+        """Whether it picks MLP units or heads by data, for which it weighs the outputs."""
+        return self.what in ("width", "heads") and self.needs_data
+
+    @property
     def nests(self) -> bool:
         """Whether it only sorts the units, and leaves the width to be chosen at loading."""
         return self.what == "width" and UNITS[self.method].nests

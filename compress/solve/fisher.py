@@ -18,6 +18,8 @@ MOST_SINKS = 8  # In a batch.
 # Of G's diagonal. It stands for all that the product of two factors misses.
 DAMPING = 0.4
 SCARCITY = 7.5  # As for H, more of the median is added where there are few tokens for each row.
+# Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
+ROW_FLOOR = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class OutputFisher:
 
     def with_scaled_inputs(self, scales: torch.Tensor | None) -> "OutputFisher":
         return self if scales is None else replace(self, sinks=self.sinks * scales)
+
+
+def floored(rows: torch.Tensor, floor: float = ROW_FLOOR) -> torch.Tensor:
+    """G's diagonal, drawn towards its mean."""
+    return ((rows + floor * rows.mean()) / (1 + floor)).clamp(min=1e-20)
 
 
 def damped(matrix: torch.Tensor, tokens: int, damping: float = DAMPING) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Find the Ŵ that minimises tr((W − Ŵ) H (W − Ŵ)ᵀ)."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,11 +53,16 @@ class Problem:
         G's diagonal is the rows' importance, and its correlations are the Fisher information's.
         """
         matrix = self.row_importance().sqrt()[:, None] * matrix
+        root = self._root_of_correlations
+        return matrix if root is None else root.T @ matrix
+
+    @cached_property
+    def _root_of_correlations(self) -> torch.Tensor | None:
         if self.fisher is None or self.fisher.matrix is None:
-            return matrix
+            return None
         fisher = damped(self.fisher.matrix, self.fisher.tokens)
         scales = fisher.diagonal().rsqrt()
-        return Problem(matrix.T, scales[:, None] * fisher * scales).factor().T @ matrix
+        return Problem(self.weight.T, scales[:, None] * fisher * scales).factor()
 
     def importance(self) -> torch.Tensor:
         """The diagonal of H."""

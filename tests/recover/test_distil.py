@@ -21,6 +21,7 @@ def recovered(source, out, steps, **settings):
         ([{"prune": "2:4", "method": "magnitude"}], {"learning_rate": 0.01}),
         ([{"prune": "depth:0.5", "method": "late"}], {"learning_rate": 0.01}),
         ([{"scheme": "W2A16", "method": "rtn", "low_rank": 2}], {"qat": True}),
+        ([{"decompose": "svd:0.5", "calibrated": False}], {"learning_rate": 0.01}),
     ],
 )
 def test_training_lowers_the_loss_of_the_reloaded_model(source, tmp_path, steps, settings):

@@ -28,15 +28,13 @@ from compress.pipeline.distributed import ALONE, Team
 from compress.pipeline.layerwise.sharing import pool
 from compress.pipeline.plan.index import ModelIndex
 from compress.solve import Problem, Statistics
-from compress.solve.fisher import FisherSums
+from compress.solve.fisher import ROW_FLOOR, FisherSums, floored
 from compress.solve.rows import gain_of_bands
 from compress.util.store import digest, open_cache
 
 REVISION = 10  # Of what is measured. Cached results of another are not used.
 LONGEST_SAMPLE = 1024
 TOKENS = {"cpu": 1 << 13, "cuda": 1 << 15}
-# Every row's weight gets this fraction of the mean: a short text says little of what it lacks.
-ROW_FLOOR = 0.1
 WORD_FLOOR = 0.3
 
 
@@ -134,11 +132,13 @@ class Findings:
         found = {"rows": dict(ChainMap(*rows)), "figures": dict(ChainMap(*figures))}
         return found | {"blocks": blocks, "lookup_weight": lookups[0]}
 
-    def record(self, name: str, problem: Problem, rows: torch.Tensor, floor: float) -> None:
+    def record(
+        self, name: str, problem: Problem, rows: torch.Tensor, floor: float = ROW_FLOOR
+    ) -> None:
         """Measures a matrix whose g is `rows`."""
         if not rows.isfinite().all():
             raise FloatingPointError("its gradients are not finite")
-        rows = ((rows + floor * rows.mean()) / (1 + floor)).clamp(min=1e-20)
+        rows = floored(rows, floor)
         self._rows[name] = [float(f"{g:.3g}") for g in rows.tolist()]
         self._figures[name] = self._measure.figures(name, replace(problem, row_weights=rows))
 
@@ -288,7 +288,7 @@ class _Analysis:
                     if fisher.matrix is not None:
                         gain = gain_of_bands(matrices[name], fisher.matrix, fisher.tokens)
                         problem = replace(problem, row_gain=gain, fisher=fisher)
-                    self._findings.record(f"{prefix}.{name}", problem, fisher.rows, ROW_FLOOR)
+                    self._findings.record(f"{prefix}.{name}", problem, fisher.rows)
         model.unload(prefix)
         return 0.5 * sum(team.gather(left_out)) / self._tokens
 

@@ -20,7 +20,6 @@ from compress.models.modules.matrices import matmul_inputs, matmul_outputs
 from compress.models.trace.structure import matrix_of
 from compress.models.whole import WholeOriginal
 from compress.pipeline.allocate.sensitivity import (
-    ROW_FLOOR,
     TOKENS,
     Findings,
     Measure,
@@ -83,7 +82,7 @@ class _Analysis:
                         statistics.finish_for_prediction()
                         for name in unit:
                             problem = statistics.problem(self._matrix(name), correction=0)
-                            self._findings.record(name, problem, self._rows(name), ROW_FLOOR)
+                            self._findings.record(name, problem, self._rows(name))
         ends = {name: self._rows(name) for name in (structure.embedding, structure.head) if name}
         self._findings.record_ends(
             self._matrix,

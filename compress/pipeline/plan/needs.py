@@ -54,7 +54,8 @@ def estimate_needs(index: ModelIndex, recipe: Recipe, device: torch.device, writ
 
     states = FP32 * samples * seq_len * (12 * hidden + columns)
     is_weighed = any(step.weigh_outputs for step in recipe.quantizers)
-    is_weighed |= recipe.needs_sensitivity or bool(recipe.structured_pruning)
+    is_weighed |= recipe.needs_sensitivity
+    is_weighed |= any(step.chooses_units for step in recipe.structured_pruning)
     if is_weighed and index.is_chain and continues_text(index.source.model):
         # The backward pass keeps every block's inputs.
         tokens = min(samples * seq_len, gradient_tokens(index, device))

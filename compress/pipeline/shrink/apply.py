@@ -6,7 +6,6 @@ least squares to what the original gave, which also makes up for blocks that are
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,7 +17,6 @@ from compress.checkpoint.shards import shard_name
 from compress.display import progress
 from compress.errors import naming_overflow
 from compress.formats import Dense, Tensors
-from compress.kernels.precision import fast_matmuls
 from compress.models.blockwise.chain import ChainFeed
 from compress.models.blockwise.model import BlockwiseModel
 from compress.models.blockwise.resumable import ResumableInputs
@@ -28,27 +26,24 @@ from compress.models.source.model import Source
 from compress.models.source.pruned import carried_tensors
 from compress.models.source.shards import Shards
 from compress.models.source.weights import FileWeights
-from compress.models.trace.block_call import StopForward
 from compress.models.trace.stages import Stage
 from compress.models.trace.structure import matrix_of
-from compress.pipeline.allocate.sensitivity import ROW_FLOOR
 from compress.pipeline.distributed import ALONE
 from compress.pipeline.layerwise.fishers import Fishers
-from compress.pipeline.layerwise.sinks import FIRST_TOKEN_WEIGHT
 from compress.pipeline.layerwise.statistics import BlockCalibration
 from compress.pipeline.plan.index import ModelIndex
 from compress.pipeline.plan.parts import ProjectionGroup
 from compress.pipeline.plan.treatment import Treatment
 from compress.pipeline.shrink.mlps import sampled_mlp
 from compress.pipeline.shrink.plan import Shrinkage
+from compress.pipeline.shrink.routing import Routing
 from compress.pipeline.shrink.sites import Site
 from compress.pipeline.workspace import Workspace
-from compress.prune.experts import EXPERTS, Experts, Usage
+from compress.prune.experts import EXPERTS
 from compress.prune.units import UNITS, refitted, unit_columns
 from compress.recipe import Prune
 from compress.solve import InputProcessing, Layout, Problem
-
-SEARCH_TOKENS = 1024  # That a choice of experts is scored on.
+from compress.solve.fisher import floored
 
 
 class Shrinker:
@@ -83,7 +78,7 @@ class Shrinker:
         self._correction = max(
             (step.error_correction for step in calibrated if not step.nests), default=0
         )
-        chooses_units = any(step.what in ("width", "heads") for step in calibrated)
+        chooses_units = any(step.chooses_units for step in steps.values())
         sites = {
             block: {name: name for name in _unrouted(block, stages) if chooses_units}
             for block, stages in index.stages.items()
@@ -132,7 +127,10 @@ class Shrinker:
             if stage.experts is None:
                 kept |= self._refit(name, stage, sites, calibration)
             elif calibration and self._shrinkage.experts and stage == routed[0]:
-                self._choose_experts(Mixture(block, stage.experts), stage, calibration)
+                mixture, method = Mixture(block, stage.experts), self._steps["experts"].method
+                sample = Routing(mixture, stage, calibration, self._feed.batches)
+                best = EXPERTS[method](sample.usage, self._shrinkage.experts, sample.error)
+                mixture.keep(best.kept, best.mix)
         if calibration:
             calibration.run_compressed(self._feed.inputs[index + 1].compressed)
         for site, units in kept.items():
@@ -201,7 +199,7 @@ class Shrinker:
                 statistics.problem(matrix, self._correction) if statistics else Problem(matrix)
             )
             if fisher := fishers.get(name):
-                rows = fisher.rows / fisher.rows.mean() + ROW_FLOOR
+                rows = floored(fisher.rows / fisher.rows.mean())
                 problem = problem.with_weight(problem.weight, rows, fisher)
             yield name, problem
 
@@ -227,45 +225,6 @@ class Shrinker:
             )
             norms.append(by_unit.sum(1))
         return torch.stack(norms).sum(0)
-
-    def _choose_experts(
-        self, mixture: Mixture, stage: Stage, calibration: BlockCalibration
-    ) -> None:
-        usage = Usage(*torch.zeros(3, mixture.count, device=self._model.device))
-        sample: list[torch.Tensor] = []
-
-        texts = sum(map(len, self._feed.batches))
-
-        def count(length: int, _: nn.Module, args: Any, kwargs: Any) -> None:
-            x, chosen, gates = [*args, *kwargs.values()][:3]
-            for expert in range(mixture.count):
-                tokens, rank = torch.where(chosen == expert)
-                sizes = gates[tokens, rank] * mixture.experts.run(expert, x[tokens]).norm(dim=1)
-                first = sizes[tokens % length == 0]
-                usage.tokens[expert] += len(tokens)
-                usage.output[expert] += sizes.sum()
-                usage.opening[expert] += FIRST_TOKEN_WEIGHT * first.sum() / texts
-            raise StopForward
-
-        def see(x: torch.Tensor) -> None:
-            sample.append(x.flatten(0, -2)[:: max(1, len(self._feed.batches))])
-            hook = partial(count, x.shape[-2])
-            with mixture.experts.register_forward_pre_hook(hook, with_kwargs=True):
-                mixture.module.forward(x)
-
-        @fast_matmuls()
-        def output() -> torch.Tensor:
-            y = mixture.module(torch.cat(sample)[None, :SEARCH_TOKENS])
-            return y if isinstance(y, torch.Tensor) else y[0]
-
-        def error(trial: Experts) -> float:
-            mixture.keep(trial.kept, trial.mix)
-            return float((output() - expected).square().sum())
-
-        calibration.watch(stage, mixture.prefix, see)
-        expected = output()
-        best = EXPERTS[self._steps["experts"].method](usage, self._shrinkage.experts or 0, error)
-        mixture.keep(best.kept, best.mix)
 
 
 def _unrouted(block: str, stages: list[Stage]) -> list[str]:
