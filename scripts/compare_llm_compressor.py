@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--peer-python", help="a Python that has llmcompressor")
+    parser.add_argument("--turns", type=int, default=3)
     speeds.add_record_flag(parser)
     given = parser.parse_args()
 
@@ -75,15 +76,27 @@ def main() -> None:
         records = ({"input_ids": w.tolist(), "attention_mask": [1] * len(w)} for w in windows)
         rows.write_text("\n".join(map(json.dumps, records)))
         flags = ["--calib", rows, "--samples", given.samples, "--seq-len", given.seq_len]
-        flags += ["--group-size", given.group_size, "-o", f"{folder}/ours"]
-        ours = measure("compress", [sys.executable, "-m", "compress", "run", given.model, *flags])
-        if given.peer_python:
-            arguments = [given.model, rows, f"{folder}/peer", given.group_size]
-            other = measure("llm-compressor", [given.peer_python, "-c", PEER, *arguments])
-            version = subprocess.check_output([given.peer_python, "-c", VERSION], text=True).strip()
-            what = f"{Path(given.model).name}, on {given.samples} samples"
-            names = "compressing", what, "llm-compressor's GPTQ", "s"
-            speeds.report([Speed.measured(*names, [(ours, other)], version)], given.record)
+        flags += ["--group-size", given.group_size, "-o", f"{folder}/ours", "--overwrite"]
+        ours = [sys.executable, "-m", "compress", "run", given.model, *flags]
+        if not given.peer_python:
+            measure("compress", ours)
+            return
+        peer = [
+            given.peer_python,
+            "-c",
+            PEER,
+            given.model,
+            rows,
+            f"{folder}/peer",
+            given.group_size,
+        ]
+        turns = [
+            (measure("compress", ours), measure("llm-compressor", peer)) for _ in range(given.turns)
+        ]
+    version = subprocess.check_output([given.peer_python, "-c", VERSION], text=True).strip()
+    what = f"{Path(given.model).name}, on {given.samples} samples"
+    names = "compressing", what, "llm-compressor's GPTQ", "s"
+    speeds.report([Speed.measured(*names, turns, version)], given.record)
 
 
 if __name__ == "__main__":

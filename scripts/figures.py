@@ -39,7 +39,7 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
 }
 SPEED_COLUMNS: dict[str, Callable[[Speed], str]] = {
     "Timed": lambda speed: speed.what,
-    "Against": lambda speed: speed.against,
+    "Against": lambda speed: speed.rival,
     "Ours": lambda speed: speed.figure and f"{speed.figure} {speed.unit}",
     "Ratio": lambda speed: f"{speed.ratio}×",
     "Its range": lambda speed: speed.spread,

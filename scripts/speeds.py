@@ -56,6 +56,10 @@ class Speed:
         )
 
     @property
+    def rival(self) -> str:
+        return f"{self.against} ({self.peer})" if self.peer else self.against
+
+    @property
     def spread(self) -> str:
         return f"{self.lowest} to {self.highest}" if self.lowest else ""
 

@@ -116,3 +116,13 @@ def test_a_policy_that_reads_queries_waits_for_the_end_of_the_prompt(monkeypatch
     at_once = kept()
     monkeypatch.setattr("compress.kv.forward.CHUNK_TOKENS", 64)
     assert kept().equal(at_once)
+
+
+@pytest.mark.parametrize(("reach", "is_whole"), [(0, False), (3, True)])
+def test_merging_spares_the_neighbours_of_an_attended_token(reach, is_whole):
+    keys = random_matrix(400, WIDTH)[None]
+    keys[0, 198:203, 0] = torch.tensor([-5.0, -5, 5, -5, -5])
+    queries = torch.eye(WIDTH)[0].expand(1, 1, 32, -1)  # They look at the first channel alone.
+    cached = CachedTokens(torch.arange(400)[None], keys, lambda: keys, queries, 400, 1.0)
+    policy = Spec.parse(f"kvmerger:budget=50,reach={reach}").policy
+    assert bool(policy.select(cached, 50, {}).kept[0, 198:203].all()) == is_whole
