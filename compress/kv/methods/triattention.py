@@ -7,8 +7,6 @@ turns is one complex number here.
 from typing import ClassVar
 
 import torch
-from pydantic import Field
-from torch.nn.functional import max_pool1d
 
 from compress.errors import CompressError
 from compress.formats import Tensors
@@ -23,9 +21,6 @@ class TriAttention(CachePolicy):
     """Keeps the keys that the calibrated average query would attend to later on."""
 
     calibrated: ClassVar[bool] = True
-
-    # A token shares its score with this many on each side. The paper has none.
-    reach: int = Field(default=0, ge=0, le=64)
 
     def prepare(self, samples: list[CachedTokens]) -> Tensors:
         frequencies = samples[0].frequencies
@@ -48,9 +43,7 @@ class TriAttention(CachePolicy):
         scores = (future @ keys.mH).real + tables["scatter"] @ keys.abs().mT
         scores = scores.masked_fill(cached.tokens[:, None] < 0, torch.nan)
         scores = scores - scores.nanmean(-1, keepdim=True)
-        scores = scores / (scores.square().nanmean(-1, keepdim=True).sqrt() + grids.TINY)
-        best = scores.amax(1).nan_to_num(-torch.inf)
-        return max_pool1d(best, 2 * self.reach + 1, stride=1, padding=self.reach)
+        return (scores / (scores.square().nanmean(-1, keepdim=True).sqrt() + grids.TINY)).amax(1)
 
 
 def _pairs(x: torch.Tensor, count: int) -> torch.Tensor:
