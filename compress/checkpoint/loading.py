@@ -54,7 +54,7 @@ def load(
         dtype: That of the activations and of whatever was not compressed. By default, the source's.
         device_map: A device, or a map as `from_pretrained` takes it.
         expand: Gives an ordinary dense model with the same weights, and any adapter merged in.
-        max_size: How much to hold of a BitStack or of nested widths, in bytes or as "80MB".
+        max_size: How much to take of a BitStack or of nested widths, in stored bytes or as "80MB".
         layercast: Keeps 16-bit weights as they are, and computes in FP32, for results that don't
             change with the batch or the threads. It takes a model that is not compressed, too.
         streamed: Makes a low-rank model's `forward` take less memory, and more time.
@@ -103,7 +103,7 @@ def _load_within(
     if location.base is not None:
         raise CompressError("an adapter needs its base's whole width: leave out max_size")
     model = load_any(location, dtype, device_map, trust_remote_code)
-    narrow_to_size(model, nesting, sum(spec.nbytes for spec in shards.specs.values()), max_size)
+    narrow_to_size(model, nesting, shards.specs.values(), max_size)
     return model
 
 

@@ -1,7 +1,7 @@
 """Cutting a loaded model with nested widths down to a size."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from compress.checkpoint.manifest import Manifest, group_formats
 from compress.checkpoint.methods import keep_manifest
 from compress.display import size
 from compress.errors import CompressError
-from compress.formats import Dense, Format, Integer, Transformed, Weight
+from compress.formats import Dense, Format, Integer, TensorSpec, Transformed, Weight
 from compress.formats.bits import pack_bits, unpack_bits
 from compress.models.modules.matrices import from_matrix
 from compress.models.modules.nesting import NESTING, NestedMlp, Nesting
@@ -20,12 +20,19 @@ from compress.models.modules.resize import SHAPES, set_shape
 from compress.models.trace.structure import matrix_of
 
 
-def narrow_to_size(model: PreTrainedModel, nesting: Nesting, whole: int, max_size: int) -> None:
-    """Drops the last units of its MLPs. The checkpoint takes `whole` bytes with all of them."""
+def narrow_to_size(
+    model: PreTrainedModel, nesting: Nesting, stored: Collection[TensorSpec], max_size: int
+) -> None:
+    """Drops the last units of its MLPs, until the checkpoint's tensors would fit in `max_size`."""
+    whole = sum(spec.nbytes for spec in stored)
+    floats = (spec for spec in stored if spec.dtype.is_floating_point and spec.dtype.itemsize > 1)
+    dense_bytes = max(floats, key=lambda spec: spec.nbytes).dtype.itemsize  # Not as it was loaded.
 
     def nbytes(mlp: NestedMlp, width: int) -> int:
         return sum(
-            _with_shape(_format(module), *shape).nbytes
+            _with_shape(module.format, *shape).nbytes
+            if isinstance(module, PackedModule)
+            else math.prod(shape) * dense_bytes
             for _, module, shape in _shapes(model, mlp, width)
         )
 

@@ -34,6 +34,12 @@ def test_sorting_leaves_the_logits_alone_and_the_error_falls_with_the_size(famil
         compress.load(out, max_size=whole // 3)
 
 
+def test_a_size_gives_the_same_widths_in_any_dtype(out):
+    size = int(0.86 * run(tiny.model().bfloat16(), out).report.weight_bytes)
+    stored, widened = (compress.load(out, max_size=size, dtype=each) for each in (None, "float32"))
+    assert widened.num_parameters() == stored.num_parameters()
+
+
 @pytest.mark.parametrize(("family", "scheme"), [("llama", "W3A16_ASYM"), ("gpt2", "W4A16")])
 def test_packed_weights_are_cut_without_rounding_again(family, scheme, out, tmp_path):
     size = run(tiny.model(family), out, {"scheme": scheme, "group_size": 32}).report.weight_bytes
