@@ -58,9 +58,17 @@ def obs(problem: Problem, size: int, count: int, producers: torch.Tensor) -> Pru
 
 def magnitude(problem: Problem, size: int, count: int, producers: torch.Tensor) -> Pruned:
     """Keeps the units whose rows and columns have the largest norms, and refits nothing."""
-    left = _highest(producers + _by_unit(problem.weight.square().sum(0), size), count)
-    kept = torch.zeros_like(problem.weight[0]).index_fill_(0, unit_columns(left, size), 1)
-    return left, problem.weight * kept
+    return _keeping_highest(problem, size, count, _energies(problem, size, producers))
+
+
+def extremes(problem: Problem, size: int, count: int, producers: torch.Tensor) -> Pruned:
+    """Keeps the units whose norms are furthest from the median, and refits nothing.
+
+    A model can depend on its smallest units as much as on its largest.
+    """
+    logs = _energies(problem, size, producers).log()
+    distances = (logs - logs.median()).abs().masked_fill(logs.isneginf(), -1)  # Zeros go first.
+    return _keeping_highest(problem, size, count, distances)
 
 
 def structprune(problem: Problem, size: int, count: int, producers: torch.Tensor) -> Pruned:
@@ -85,12 +93,15 @@ def unit_columns(units: torch.Tensor, size: int) -> torch.Tensor:
     return (units[:, None] * size + torch.arange(size, device=units.device)).flatten()
 
 
-def _by_unit(by_column: torch.Tensor, size: int) -> torch.Tensor:
-    return by_column.view(-1, size).sum(1)
+def _energies(problem: Problem, size: int, producers: torch.Tensor) -> torch.Tensor:
+    """Each unit's sum of squares, over its rows and its columns."""
+    return producers + problem.weight.square().sum(0).view(-1, size).sum(1)
 
 
-def _highest(scores: torch.Tensor, count: int) -> torch.Tensor:
-    return scores.topk(count).indices.sort().values
+def _keeping_highest(problem: Problem, size: int, count: int, scores: torch.Tensor) -> Pruned:
+    left = scores.topk(count).indices.sort().values
+    kept = torch.zeros_like(problem.weight[0]).index_fill_(0, unit_columns(left, size), 1)
+    return left, problem.weight * kept
 
 
 def removal_losses(problem: Problem, size: int, step: int) -> list[float]:
@@ -120,6 +131,7 @@ class UnitMethod(NamedTuple):
 UNITS = {
     "obs": UnitMethod(obs),
     "structprune": UnitMethod(structprune, removal_losses, softmax_allocation, refit_first),
+    "extremes": UnitMethod(extremes),
     "magnitude": UnitMethod(magnitude),
     "nested": UnitMethod(nested.sort_units, nested.prefix_losses, nests=True),
 }

@@ -179,7 +179,7 @@ def _prunes(method: str | None, specs: list[str]) -> bool:
 def _prune(spec: str, method: str | None, is_fast: bool) -> Prune:
     methods, data_free = pruning.METHODS[_validated(Prune, {"spec": spec}, BAD).what]
     if str(method).strip().lower() not in methods:
-        method = data_free if is_fast else None
+        method = data_free[0] if is_fast and data_free else None
     step = _validated(Prune, {"spec": spec, "method": method}, BAD)
     if is_fast and step.needs_data:
         raise CompressError(

@@ -17,14 +17,14 @@ BLOCK_CHOICES = {
     "sensitivity": "Removes the blocks whose absence adds the least loss.",
     "late": "Removes the blocks before the last, without data.",
 }
-# For each kind, its methods with the default first, and the one that needs no data.
-METHODS: dict[str, tuple[list[str], str | None]] = {
-    "N:M": (list(MASKS), "magnitude"),
-    "unstructured": (list(MASKS), "magnitude"),
-    "width": (list(UNITS), "magnitude"),
-    "heads": ([name for name, method in UNITS.items() if not method.nests], "magnitude"),
-    "depth": (list(BLOCK_CHOICES), "late"),
-    "experts": (list(EXPERTS), None),
+# For each kind, its methods, and those of them that need no data. The default comes first in both.
+METHODS: dict[str, tuple[list[str], list[str]]] = {
+    "N:M": (list(MASKS), ["magnitude"]),
+    "unstructured": (list(MASKS), ["magnitude"]),
+    "width": (list(UNITS), ["extremes", "magnitude"]),
+    "heads": (["obs", "structprune", "magnitude"], ["magnitude"]),
+    "depth": (list(BLOCK_CHOICES), ["late"]),
+    "experts": (list(EXPERTS), []),
 }
 
 
@@ -101,7 +101,7 @@ class Prune(Section):
 
     @property
     def needs_data(self) -> bool:
-        return self.method != METHODS[self.what][1]
+        return self.method not in METHODS[self.what][1]
 
 
 def read_spec(spec: object) -> tuple[str, float, int | None]:

@@ -63,6 +63,12 @@ def test_refitted_units_lose_less_than_those_removed_by_magnitude(size):
     assert errors["obs"] < errors["magnitude"] / 2
 
 
+def test_without_data_the_smallest_and_the_largest_units_stay_but_zeros_go():
+    weight = torch.tensor([[1.0, 0.1, 1.1, 0, 9, 0.9]])
+    left, _ = UNITS["extremes"].prune(Problem(weight), 1, 2, torch.zeros(6))
+    assert left.tolist() == [1, 4]
+
+
 def test_important_layers_lose_less_and_none_too_much():
     losses = [[importance * steps**2 for steps in range(8)] for importance in (1, 2, 40)]
     shares = softmax_allocation(losses, mean=5)
