@@ -25,6 +25,8 @@ def made_by(row: Row) -> str:
     label = " ".join(f"`{part}`" for part in (row.flags, row.steps, scoring.get("kv")) if part)
     if "max_size" in scoring:
         label += f", loaded at {scoring['max_size']}"
+    if "expand" in scoring:
+        label += ", loaded with `expand=True`"
     return label
 
 

@@ -54,10 +54,10 @@ def checkpoint(row: Row, given: argparse.Namespace, version: str) -> Path:
 
 
 def evaluated(
-    subject: Any, baseline: str, text: str | Path, windows: int | None = None
+    subject: Any, baseline: str, text: str | Path
 ) -> tuple[int | None, float, float | None]:
     """A model's bytes, its KL, and that one's standard error."""
-    (score,) = compress.evaluate(subject, baseline=baseline, text=text, windows=windows).models
+    (score,) = compress.evaluate(subject, baseline=baseline, text=text).models
     if score.kl is None:
         sys.exit(score.error)
     return score.weight_bytes, score.kl, score.kl_stderr
@@ -67,7 +67,6 @@ def score_weights(
     row: Row,
     given: argparse.Namespace,
     version: str,
-    windows: int | None = None,
     text: str | None = None,
     **loading: Any,
 ) -> Row:
@@ -75,8 +74,11 @@ def score_weights(
     if scored is None:
         sys.exit(f"{given.texts} has no file named {text}: docs/calibration.md says what it holds.")
     folder = checkpoint(row, given, version)
-    subject = compress.load(folder, dtype=torch.float32, **loading) if loading else folder
-    return row.measured(*evaluated(subject, row.model, scored, windows), version=version)
+    if not loading:
+        return row.measured(*evaluated(folder, row.model, scored), version=version)
+    nbytes = compress.load(folder, **loading).get_memory_footprint()
+    _, *kl = evaluated(compress.load(folder, dtype=torch.float32, **loading), row.model, scored)
+    return row.measured(nbytes, *kl, version=version)
 
 
 @cache

@@ -31,7 +31,7 @@ class Row:
     tool: str = OURS
     flags: str = ""  # Those of `compress run`, or what another tool made.
     steps: str = ""  # A recipe's steps in YAML, for what no flag says.
-    scoring: str = ""  # A mapping in YAML: `kv`, `max_size`, `windows`, `text` or `engine`.
+    scoring: str = ""  # A mapping in YAML: `kv`, `text`, `engine`, or options of `compress.load`.
     megabytes: str = ""
     bits: str = ""  # For each weight of the blocks, or for each value in the KV cache.
     kl: str = ""
