@@ -11,12 +11,14 @@ import argparse
 import shlex
 import subprocess
 import sys
-from contextlib import suppress
+from collections import defaultdict
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import results
+import together
 import torch
 import yaml
 from filelock import FileLock, Timeout
@@ -28,6 +30,7 @@ import compress
 from compress.eval.decoding import DECODED, Decoding
 from compress.eval.dense import FastMatmuls
 from compress.eval.text import read_text
+from compress.recipe import RunOptions
 
 CALIBRATION = "--samples 64 --seq-len 512"
 CACHE_WINDOWS, CACHE_WINDOW = 16, 1024
@@ -37,12 +40,35 @@ def digest(*parts: str) -> str:
     return xxh3_64_hexdigest(repr(parts).encode())
 
 
+def label_of(row: Row, version: str) -> str:
+    """The name of a row's checkpoint. Rows that differ only in their scoring share it."""
+    return digest(version, row.model, row.flags, row.steps)
+
+
+def flags_of(row: Row, calib: str) -> list[str]:
+    if row.flags == results.OWN_TEXT:
+        return []
+    return ["--calib", calib, *shlex.split(f"{CALIBRATION} {row.flags}")]
+
+
+def make_together(rows: list[Row], given: argparse.Namespace, version: str) -> None:
+    """Makes the missing checkpoints that can share a pass, unless another process is at them."""
+    runs: dict[str, dict[str, RunOptions]] = defaultdict(dict)
+    for row in rows:
+        options, label = together.options_of(flags_of(row, given.calib)), label_of(row, version)
+        if options and not (row.steps or (given.folder / label).exists()):
+            runs[row.model][label] = options
+    for plans in (group for model, each in runs.items() for group in together.groups(model, each)):
+        with suppress(Timeout), ExitStack() as locks:
+            for label in plans:
+                locks.enter_context(FileLock(given.folder / f"{label}.lock", blocking=False))
+            if not any((given.folder / label).exists() for label in plans):
+                together.make(plans, given.calib, given.folder / digest(*plans), given.folder)
+
+
 def checkpoint(row: Row, given: argparse.Namespace, version: str) -> Path:
-    """Rows that differ only in their scoring share it."""
-    folder = given.folder / digest(version, row.model, row.flags, row.steps)
-    flags: list[Any] = []
-    if row.flags != results.OWN_TEXT:
-        flags = ["--calib", given.calib, *shlex.split(f"{CALIBRATION} {row.flags}")]
+    folder = given.folder / label_of(row, version)
+    flags: list[Any] = flags_of(row, given.calib)
     if row.steps:
         folder.with_suffix(".yaml").write_text(row.steps, encoding="utf-8")
         flags += ["--recipe", folder.with_suffix(".yaml")]
@@ -104,6 +130,16 @@ def score_cache(row: Row, given: argparse.Namespace, version: str, kv: str) -> R
     )
 
 
+def is_due(row: Row, given: argparse.Namespace) -> bool:
+    is_asked = given.table in (None, *row.tables.split()) and given.match in " ".join(row.key)
+    is_scored_here = row.tool == results.OURS and "engine" not in scoring_of(row)
+    return is_asked and is_scored_here and not row.kl
+
+
+def scoring_of(row: Row) -> dict[str, Any]:
+    return yaml.safe_load(row.scoring) or {}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -113,19 +149,20 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, default=Path(), help="a folder of the other texts")
     parser.add_argument("--table", help="only the rows of this table")
     parser.add_argument("--match", default="", help="only the rows that contain these words")
+    parser.add_argument("--together", action="store_true", help="plain schemes share one pass")
     parser.add_argument("--results", type=Path, default=results.RESULTS)
     parser.add_argument("--folder", type=Path, default=Path("build/measure"))
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
     version = results.commit()
-    for row in results.read(given.results):
-        scoring = yaml.safe_load(row.scoring) or {}
-        is_asked = given.table in (None, *row.tables.split()) and given.match in " ".join(row.key)
-        if row.tool != results.OURS or "engine" in scoring or not is_asked:
-            continue
+    rows = [row for row in results.read(given.results) if is_due(row, given)]
+    if given.together:
+        make_together(rows, given, version)
+    for row in rows:
         lock = FileLock(given.folder / f"{digest(*row.key)}.lock", blocking=False)
         with suppress(Timeout), lock:
-            if not row.kl and row in results.read(given.results):
+            if row in results.read(given.results):
+                scoring = scoring_of(row)
                 score = score_cache if "kv" in scoring else score_weights
                 results.record(measured := score(row, given, version, **scoring), given.results)
                 print(measured, flush=True)

@@ -12,7 +12,7 @@ from compress.models.blockwise.model import BlockwiseModel
 from compress.models.source.model import Source
 from compress.pipeline.distributed import ALONE
 from compress.pipeline.job import Job, open_job
-from compress.pipeline.layerwise.lockstep import Task, crews
+from compress.pipeline.layerwise.lockstep import BORROWING_BITS, Task, crews
 from compress.pipeline.passes import Passes
 from compress.pipeline.plan.make import first_plan
 from compress.pipeline.plan.plan import Plan
@@ -33,7 +33,11 @@ def first_plans(
 
 
 def make_checkpoints(
-    plans: Mapping[str, Plan], calib: TextSource | None, samples: list[Any], folder: Path
+    plans: Mapping[str, Plan],
+    calib: TextSource | None,
+    samples: list[Any],
+    folder: Path,
+    borrowing_bits: float = BORROWING_BITS,
 ) -> None:
     """Writes each plan's checkpoint into the subfolder that has its label, unless it is there.
 
@@ -42,6 +46,7 @@ def make_checkpoints(
         calib: Where the samples are from.
         samples: The user's calibration samples. Without any, the model writes some.
         folder: It also holds the unfinished work, from which the same call resumes.
+        borrowing_bits: Plans with this many bits a weight take another's Hessians.
     """
     plans = {label: plan for label, plan in plans.items() if not (folder / label).exists()}
     if not plans:
@@ -58,7 +63,7 @@ def make_checkpoints(
         passes[label] = Passes(plan.job, data, workspace, ALONE)
         _, final = final_plan(passes[label], model, plan)
         tasks[label] = Task(final, passes[label].batches_for(final), workspace)
-    for crew in crews(list(tasks.values())):
+    for crew in crews(list(tasks.values()), borrowing_bits):
         crew.run()
     for label, task in tasks.items():
         manifest, _ = assemble(passes[label].draft(task.plan, task.workspace))

@@ -49,9 +49,9 @@ class Task:
     def rounds_inputs(self) -> bool:
         return any(layout.inputs for part in self.plan.parts for layout in part.layouts.values())
 
-    @property
-    def can_borrow(self) -> bool:
-        return self.plan.bits_per_weight >= BORROWING_BITS and not self.rounds_inputs
+    def can_borrow(self, least_bits: float) -> bool:
+        is_exact_enough = self.plan.bits_per_weight >= least_bits and not self.rounds_inputs
+        return is_exact_enough and bool(self.batches)
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ class Crew:
             run_in_step(members)
 
 
-def crews(tasks: Sequence[Task]) -> Iterator[Crew]:
+def crews(tasks: Sequence[Task], borrowing_bits: float) -> Iterator[Crew]:
     """Puts together the tasks that calibrate the same matrices."""
     alike: dict[object, list[Task]] = {}
     for task in sorted(tasks, key=lambda task: task.plan.bits_per_weight):
         needs = [(n, bool(t.error_correction)) for n, t in _calibrated(task.plan).items()]
         alike.setdefault(frozenset(needs), []).append(task)
     for group in alike.values():
-        borrowers = [task for task in group if task.can_borrow and task.batches]
+        borrowers = [task for task in group if task.can_borrow(borrowing_bits)]
         running = [task for task in group if task not in borrowers]
         # The most exact of those that run lends its Hessians, if they are of unrounded inputs.
         lenders = [task for task in running if not task.rounds_inputs]
