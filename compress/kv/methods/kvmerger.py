@@ -33,17 +33,22 @@ class KvMerger(SnapKv):
 
         def by_run(x: torch.Tensor, how: str) -> torch.Tensor:
             """For each row, the result over its run."""
-            index = runs.view(*runs.shape, *[1] * (x.ndim - 2)).expand_as(x)
-            return x.scatter_reduce(1, index, x, how, include_self=False).gather(1, index)
+            return x.scatter_reduce(1, runs, x, how, include_self=False).gather(1, runs)
 
         rows = torch.arange(runs.shape[1], device=runs.device).expand_as(runs)
         weight = attention.masked_fill(alone, torch.inf).masked_fill(~real, -1)
         pivots = by_run(rows * (weight == by_run(weight, "amax")), "amax")
-        distances = (keys - keys.take_along_dim(pivots[..., None], 1)).square().sum(-1) * real
+        heads = torch.arange(len(runs), device=runs.device)[:, None]
+        distances = (keys - keys[heads, pivots]).square().sum(-1) * real
         members = by_run(real.float(), "sum")
         shares = (-distances / (2 * by_run(distances, "sum") / members + grids.TINY)).exp() * real
         shares = (shares / by_run(shares, "sum"))[..., None]
         is_pivot = real & (rows == pivots)
         merged = is_pivot & (members > 1) & ~alone
-        blends = by_run(shares * keys, "sum"), by_run(shares * cached.values(), "sum")
-        return Selection(is_pivot & ~merged, (merged, *blends))
+        places = (heads * runs.shape[1] + pivots).flatten()
+
+        def at_pivots(x: torch.Tensor) -> torch.Tensor:
+            parts = (shares * x).flatten(0, 1)
+            return torch.zeros_like(parts).index_add_(0, places, parts).view_as(x)
+
+        return Selection(is_pivot & ~merged, (merged, at_pivots(keys), at_pivots(cached.values())))
