@@ -96,7 +96,22 @@ class FastMatmuls(TorchFunctionMode):
             and _is_faster(args[1], args[2])
         ):
             return _matmul(args[1], args[2].T, args[0])
+        if func is torch._grouped_mm and _is_by_expert(*args, **kwargs) and _is_faster(*args[:2]):
+            return _matmul_by_expert(args[0], args[1], kwargs["offs"])
         return func(*args, **(kwargs or {}))
+
+
+def _is_by_expert(x: torch.Tensor, weights: torch.Tensor, **options: Any) -> bool:
+    given = {name for name, value in options.items() if value is not None}
+    return (x.ndim, weights.ndim) == (2, 3) and given == {"offs"}
+
+
+def _matmul_by_expert(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    y, stops = x.new_zeros(len(x), weights.shape[2]), ends.tolist()
+    for weight, start, stop in zip(weights, [0, *stops], stops, strict=False):
+        if start < stop:
+            y[start:stop] = _matmul(x[start:stop], weight.T)
+    return y
 
 
 def _is_faster(x: torch.Tensor, weight: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The original's cache, and running it a block at a time."""
 
 import os
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import tiny
@@ -88,6 +88,17 @@ def test_a_cache_that_cannot_be_written(evaluate, report, checkpoint, text, monk
 def test_a_changed_original_is_run_again(evaluate, source, tmp_path):
     assert evaluate(source, baseline=tiny.save(tmp_path)).models[0].kl < 1e-6
     assert evaluate(source, baseline=tiny.save(tmp_path, tiny.model(seed=1))).models[0].kl > 0.1
+
+
+def test_experts_in_bf16_on_a_cpu_without_its_instructions(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    model = tiny.model("mixtral", torch.bfloat16)
+    model.set_experts_implementation("grouped_mm")
+    with patch.object(dense, "_matmul_by_expert", wraps=dense._matmul_by_expert) as by_expert:
+        with dense.FastMatmuls():
+            found = tiny.logits(model)
+        assert by_expert.called
+    assert tiny.relative_error(found, tiny.logits(model)) < 0.02
 
 
 def test_bf16_on_a_cpu_without_its_instructions(monkeypatch):
