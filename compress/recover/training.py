@@ -161,6 +161,8 @@ class Training(ABC):
         rate = self._rate
         done = first / total
         decay = 1 - max((regime.decay_from for regime in regimes), default=0)
+        for matrix in trainable.weights.values():
+            matrix.pace_codes(total * (1 - 2 * decay / 3))  # The sum of the squared rates.
         for step in range(first, total):
             for regime in regimes:
                 regime.before_step(step, done)

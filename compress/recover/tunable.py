@@ -16,6 +16,7 @@ VALUE_UNIT = 0.2  # A row's values all move the same way at first, which adds up
 SCALE_UNIT, VECTOR_UNIT = 1.0, 0.45  # Longer steps add more noise than they remove.
 FACTOR_PACE = 0.2  # One factor amplifies the noise in the other's steps.
 CODE_UNIT = 30.0  # Codes must move by half a step to change at all.
+QUIET_STEPS = 5  # At that unit, so many steps of pure noise change next to no code.
 
 
 class Offset(nn.Module):
@@ -109,6 +110,14 @@ class Tunable(nn.Module):
                 rounding = self.format.reference(self._current(is_rounded), rows) - y
             y = y + rounding
         return (y if self.bias is None else y + self.bias).view(*x.shape[:-1], self.format.rows)
+
+    def pace_codes(self, steps: float) -> None:
+        """Shortens the codes' steps, so that noise alone changes none in this many of them.
+
+        Noise adds up with the root of the steps, and a code that it changes undoes the solver.
+        """
+        for name in self._grids:
+            self.offsets[name].unit = CODE_UNIT * min(1.0, (QUIET_STEPS / steps) ** 0.5)
 
     def centred_codes(self) -> list[torch.Tensor]:
         """The integer codes that are being trained, unrounded and less their middle one."""

@@ -86,6 +86,18 @@ def test_late_rounding_runs_from_a_recipe(source, tmp_path):
     assert plain.kl != late.kl < late.kl_before
 
 
+def test_noise_changes_next_to_no_code_however_long_the_training():
+    matrix, steps = trainable(1).weights[0], 400
+    before = matrix.stored()["codes"]
+    matrix.pace_codes(steps)
+    optimizer = torch.optim.Adam(matrix.parameters(), 1e-3, betas=(0.9, 0.95))
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (matrix(torch.randn(8, 64)) * torch.randn(8, 16)).sum().backward()
+        optimizer.step()
+    assert (matrix.stored()["codes"] != before).float().mean() < 0.01
+
+
 def test_a_rate_penalty_shrinks_the_coded_model(source, tmp_path):
     options = {"entropy": True, "epochs": 3, "qat": True, "learning_rate": 0.01}
     plain, penalised = (
