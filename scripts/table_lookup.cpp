@@ -7,6 +7,8 @@
 #include <immintrin.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <cstdio>
@@ -17,7 +19,7 @@
 
 using namespace compress;
 
-constexpr int64_t kRows = 1 << 18, kColumns = 4096, kGroup = 128, kThreads = 2;
+constexpr int64_t kRows = 1 << 18, kColumns = 4096, kGroup = 128, kThreads = 2, kTurns = 5;
 
 uint8_t* random_bytes(int64_t count) {
   auto* memory = static_cast<uint64_t*>(aligned_alloc(2 << 20, count + (2 << 20)));
@@ -83,6 +85,17 @@ void look_up_rows(const uint8_t* stream, const Tables& tables, float* y) {
   _mm512_storeu_ps(y, total);
 }
 
+double best_seconds(const auto& run) {
+  double best = INFINITY;
+  for (int pass = 0; pass < 4; ++pass) {
+    const auto start = std::chrono::steady_clock::now();
+    run();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    best = std::min(best, taken.count());
+  }
+  return best;
+}
+
 template <int Bits>
 void compare() {
   std::vector<float> x(kColumns), y(kRows);
@@ -97,14 +110,12 @@ void compare() {
         look_up_rows<Bits>(stream + ours.bytes() / kRows * row, tables, &y[row]);
     });
   };
-  double best[2] = {};
-  for (int round = 0; round < 40; ++round) {
-    const auto start = std::chrono::steady_clock::now();
-    round % 2 ? look_up() : ours.multiply(x.data(), 1, y.data(), kRows, kThreads);
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    best[round % 2] = std::max(best[round % 2], ours.bytes() / taken.count() / 1e9);
-  }
-  printf("%d bits: dot products %.1f GB/s, look-ups %.1f GB/s\n", Bits, best[0], best[1]);
+  const auto multiply = [&] { ours.multiply(x.data(), 1, y.data(), kRows, kThreads); };
+  std::array<double, kTurns> ratios;
+  for (double& ratio : ratios) ratio = best_seconds(multiply) / best_seconds(look_up);
+  std::ranges::sort(ratios);
+  printf("%d bits: look-ups run at %.2f times the speed of dot products (%.2f to %.2f)\n", Bits,
+         ratios[kTurns / 2], ratios.front(), ratios.back());
 }
 
 int main() {
