@@ -100,7 +100,7 @@ template <int Bits>
 void compare() {
   std::vector<float> x(kColumns), y(kRows);
   for (int at = 0; at < kColumns; ++at) x[at] = sinf(at);
-  IntegerLinear ours(kRows, kColumns, Bits, kGroup, true, 12);
+  IntegerLinear ours(kRows, kColumns, Code{Bits}, kGroup, true, 12);
   uint8_t* stream = random_bytes(ours.bytes());
   ours.pack({stream, stream, nullptr}, random_bytes(ours.bytes()), kThreads);
   const auto look_up = [&] {
