@@ -29,7 +29,7 @@ from compress.runtime.stack_forward import Arguments, StackForward, check_agrees
 # The tensors that only the embedding reads. Position ids can also mark packed sequences.
 EMBEDDED = ("input_ids", "token_type_ids", "inputs_embeds", "bool_masked_pos")
 MEDIA = ("pixel_values", "input_features", "input_values")
-PROBE_TOKENS = 9
+PROBE_TOKENS, PROBE_NUDGE = 9, 1e-3
 READ_OTHER_TOKENS = (*WITH_DECODERS, "dinov2")  # Their classifiers do.
 
 
@@ -129,12 +129,14 @@ class EncoderForward(StackForward[NativeEncoder]):
         blocks = NativeEncoder(self._model, self._spec)
         like = blocks.modules[0].get_parameter(f"{self._spec.mlp.norm}.weight")
         draw = torch.Generator().manual_seed(0)
-        hidden = torch.randn(1, PROBE_TOKENS, len(like), generator=draw).to(like)
-        if (bias := blocks.position_bias(PROBE_TOKENS, PROBE_TOKENS)) is None:
-            check_agrees(blocks.run(hidden), _through_modules(blocks, hidden, None))
-        else:
-            expected = _through_modules(blocks, hidden, None, bias)
-            check_agrees(blocks.run(hidden, bias=bias[0]), expected)
+        values, noise = (torch.randn(1, PROBE_TOKENS, len(like), generator=draw) for _ in range(2))
+        hidden, nudged = values.to(like), (values + PROBE_NUDGE * noise).to(like)
+        bias = blocks.position_bias(PROBE_TOKENS, PROBE_TOKENS)
+        others = (None,) if bias is None else (None, bias)
+        expected = _through_modules(blocks, hidden, *others)
+        # Where activations are quantized, one that rounds the other way changes all later ones.
+        spread = torch.dist(_through_modules(blocks, nudged, *others), expected).item()
+        check_agrees(blocks.run(hidden, bias=None if bias is None else bias[0]), expected, spread)
         return blocks
 
 

@@ -92,8 +92,9 @@ def has_only_settings(given: Arguments, besides: tuple[str, ...]) -> bool:
     return all(value is None or isinstance(value, bool | int | str) for value in others)
 
 
-def check_agrees(found: torch.Tensor, expected: torch.Tensor) -> None:
-    if not (found.float() - expected).norm() <= PROBE_TOLERANCE * expected.float().norm():
+def check_agrees(found: torch.Tensor, expected: torch.Tensor, spread: float = 0.0) -> None:
+    """`spread` is how far the modules' own result moves with its input's last bits."""
+    if not (found.float() - expected).norm() <= PROBE_TOLERANCE * expected.float().norm() + spread:
         raise Unsupported("the native step disagrees with the modules")
 
 

@@ -185,3 +185,18 @@ def test_pruning_nothing_changes_no_logit_and_pruning_is_scored(classifier, cli)
     assert kls[1] > 10 * kls[0]
     with pytest.raises(compress.CompressError, match="from 0 to under 1"):
         compress.load(classifier, prune_tokens=50)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "error", "is_native"), [("W8A8", 0, True), ("W8A16", 0.1, False)]
+)
+def test_the_probe_tells_rounding_from_a_wrong_step(scheme, error, is_native, out, monkeypatch):
+    """A deep model that quantizes activations turns a change of the last bits into a large one."""
+    original, run = dense(num_hidden_layers=8, initializer_range=0.35), NativeEncoder.run
+    compress.run(original, out, scheme=scheme, effort="fast", tokenizer=tiny.tokenizer())
+
+    def inexact(self, hidden, **options):
+        return run(self, hidden + 1e-4 * hidden.flip(-1), **options) * (1 + error)
+
+    monkeypatch.setattr(NativeEncoder, "run", inexact)
+    assert isinstance(compress.load(out).forward.native(), NativeEncoder) == is_native
