@@ -35,7 +35,8 @@ class Team:
     def check_can_share(self, batches: int) -> None:
         if 0 < batches < self.size:
             raise CompressError(
-                f"{self.size} processes can't share {batches} batches of samples: give more"
+                f"Each of the {self.size} processes needs a batch of samples, and these make only "
+                f"{batches}. Raise --samples, or start fewer processes."
             )
 
     def exchange(self, message: bytes = b"", failed: bool = False) -> list[bytes]:

@@ -10,6 +10,7 @@ import pytest
 import tiny
 
 import compress
+from compress.pipeline.distributed import Team
 
 WORKER = """
 import json, os, signal, sys
@@ -113,3 +114,9 @@ def test_a_killed_run_resumes_to_the_same_bytes(runs):
     assert "Compressing: 1/3" not in log
     assert tiny.contents(folder / "killed") == tiny.contents(folder / "whole")
     assert not list(folder.glob(".killed*"))
+
+
+def test_too_few_samples_for_the_processes_are_refused():
+    Team(size=2).check_can_share(2)
+    with pytest.raises(compress.CompressError, match="Raise --samples"):
+        Team(size=2).check_can_share(1)

@@ -79,6 +79,12 @@ def test_a_large_file_is_split(small, out, quick):
     assert "ollama" not in (out / "README.md").read_text()
 
 
+def test_a_small_file_stays_whole_without_a_warning(small, out, quick, caplog):
+    (entry,) = compress.release(small, out, schemes="Q8_0", **quick).entries
+    assert len(entry.files) == 1
+    assert not [record for record in caplog.records if record.name.startswith("gguf")]
+
+
 def test_it_resumes_and_grows_and_keeps_the_users_edits(small, out, quick, monkeypatch):
     score, scored = Scorer.score, []
 

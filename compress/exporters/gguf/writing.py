@@ -34,6 +34,8 @@ def write_file(
     Returns:
         The parts. llama.cpp is given the first.
     """
+    if sum(tensor.nbytes for tensor in tensors) <= split_bytes:
+        split_bytes = 0  # Or the package warns that it did not split.
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".compress-") as scratch:
         writer = gguf.GGUFWriter(Path(scratch, path.name), architecture, split_max_size=split_bytes)
