@@ -93,7 +93,7 @@ def has_only_settings(given: Arguments, besides: tuple[str, ...]) -> bool:
 
 
 def check_agrees(found: torch.Tensor, expected: torch.Tensor, spread: float = 0.0) -> None:
-    """`spread` is how far the modules' own result moves with its input's last bits."""
+    """`spread` is how far the modules' own result moves when their input is nudged."""
     if not (found.float() - expected).norm() <= PROBE_TOLERANCE * expected.float().norm() + spread:
         raise Unsupported("the native step disagrees with the modules")
 
